@@ -1,0 +1,83 @@
+# make            the programs, in build/bin, and the CUDA backend if nvcc is found
+# make test       everything that needs no GPU and no download
+#
+# BUILD=DIR builds elsewhere; SANITIZE=address,undefined or SANITIZE=thread instruments the build.
+
+BUILD ?= build
+CFLAGS ?= -O3 -g
+PKG_CONFIG ?= pkg-config
+VERSION := $(shell cat VERSION)
+
+.DEFAULT_GOAL := all
+.DELETE_ON_ERROR:
+.SECONDARY:
+.PHONY: all programs clean
+
+# The CPU backend's bits must not depend on which multiplications the compiler chooses to fuse.
+PROJECT_CFLAGS = -std=c11 -Wall -Wextra -Wshadow -Wstrict-prototypes $(if $(WERROR),-Werror) \
+	-fPIC -pthread -ffp-contract=off -fno-math-errno $(SANITIZE_FLAGS)
+PROJECT_CPPFLAGS = -D_GNU_SOURCE -Ishared -isystem $(BUILD)/proto
+SANITIZE_FLAGS = $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all)
+PROJECT_LDFLAGS = -pthread -Wl,--as-needed $(SANITIZE_FLAGS)
+LIBS = -lprotobuf-nanopb -lzmq -levent -ljson-c -lpcre2-8 -lutf8proc -lxxhash -lcurl -lcrypto -ldl -lm
+
+objects_of = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
+sources_in = $(wildcard $(1)/*.c $(1)/*/*.c)
+link = mkdir -p $(@D) && $(CC) $(PROJECT_LDFLAGS) $(LDFLAGS) -o $@ $^ $(LIBS)
+
+# Messages
+
+PROTOS := $(wildcard proto/*.proto)
+PROTO_SOURCES := $(PROTOS:proto/%.proto=$(BUILD)/proto/%.pb.c)
+PROTO_HEADERS := $(PROTO_SOURCES:.c=.h)
+NANOPB_PROTO_DIR = $(dir $(firstword $(wildcard \
+	/usr/lib/python3/dist-packages/proto/nanopb.proto \
+	/usr/lib/python3/dist-packages/nanopb/generator/proto/nanopb.proto \
+	/usr/include/nanopb.proto)))
+
+$(PROTO_SOURCES) $(PROTO_HEADERS) &: $(PROTOS)
+	@mkdir -p $(BUILD)/proto
+	protoc -Iproto -I$(NANOPB_PROTO_DIR) --nanopb_out=$(BUILD)/proto $(PROTOS)
+
+# Objects
+
+$(BUILD)/obj/%.o: %.c $(PROTO_HEADERS)
+	@mkdir -p $(@D)
+	$(CC) $(PROJECT_CPPFLAGS) $(CPPFLAGS) $(PROJECT_CFLAGS) $(CFLAGS) -MMD -MP -c -o $@ $<
+
+$(BUILD)/obj/shared/base/version.o: VERSION
+$(BUILD)/obj/shared/base/version.o: PROJECT_CPPFLAGS += -DCOPPICE_VERSION='"$(VERSION)"'
+
+-include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)
+
+# Archives: the shared code, and each program's own without its main(), for tests to link too.
+
+SHARED := $(BUILD)/obj/shared.a
+parts_of = $(call objects_of,$(filter-out %/main.c,$(call sources_in,$(1))))
+
+$(BUILD)/obj/%.a:
+	@mkdir -p $(@D) && rm -f $@
+	$(AR) rcs $@ $^
+
+$(SHARED): $(call objects_of,$(call sources_in,shared) $(PROTO_SOURCES))
+
+# Programs
+
+ROLES := gateway tokenizer prefill decode cache
+PROGRAMS := $(BUILD)/bin/coppice $(ROLES:%=$(BUILD)/bin/coppice-%)
+
+define program # its name, its folder
+$(BUILD)/obj/$(2).a: $(call parts_of,$(2))
+$(BUILD)/bin/$(1): $(BUILD)/obj/$(2)/main.o $(BUILD)/obj/$(2).a $(SHARED)
+	$$(link)
+endef
+$(eval $(call program,coppice,tools))
+$(foreach role,$(ROLES),$(eval $(call program,coppice-$(role),services/$(role))))
+
+all: programs
+programs: $(PROGRAMS)
+
+clean:
+	rm -rf $(BUILD)
+
+include $(sort $(wildcard mk/*.mk))

@@ -1,0 +1,39 @@
+# Tests. tests/unit/AREA/*.c is one Check program, linked with the service or tools of that name.
+
+.PHONY: test unit-tests python-tests test-programs
+
+UNIT_AREAS := $(notdir $(patsubst %/,%,$(wildcard tests/unit/*/)))
+UNIT_TESTS := $(UNIT_AREAS:%=$(BUILD)/tests/unit-%)
+parts_for_area = $(patsubst %,$(BUILD)/obj/%.a,$(wildcard services/$(1) $(filter tools,$(1))))
+
+$(BUILD)/obj/tests/%.o: PROJECT_CPPFLAGS += -I.
+
+define unit_test
+$(BUILD)/tests/unit-$(1): $(call objects_of,tests/unit/main.c $(wildcard tests/unit/$(1)/*.c)) \
+		$(call parts_for_area,$(1)) $(BUILD)/obj/tests/support.a $(SHARED)
+	$$(link) $$(shell $(PKG_CONFIG) --libs check)
+endef
+$(foreach area,$(UNIT_AREAS),$(eval $(call unit_test,$(area))))
+
+$(BUILD)/obj/tests/support.a: $(call objects_of,$(call sources_in,tests/support))
+
+# tests/drivers/NAME.c gives the Python tests a command line into code that has no route of its own.
+DRIVERS := $(patsubst tests/drivers/%.c,$(BUILD)/tests/%,$(wildcard tests/drivers/*.c))
+$(DRIVERS): $(BUILD)/tests/%: $(BUILD)/obj/tests/drivers/%.o $(BUILD)/obj/tests/support.a $(SHARED)
+	$(CC) $(PROJECT_LDFLAGS) $(LDFLAGS) -o $@ $(filter-out $(SHARED),$^) $(SHARED) $(LIBS)
+$(DRIVERS): | $(BUILD)/tests
+
+$(BUILD)/tests:
+	mkdir -p $@
+
+test-programs: programs $(UNIT_TESTS) $(DRIVERS)
+
+unit-tests: $(UNIT_TESTS)
+	@set -e; for program in $^; do $$program; done
+
+PYTHON ?= $(BUILD)/venv/bin/python
+
+python-tests: test-programs
+	COPPICE_TEST_BUILD=$(BUILD) $(PYTHON) -m pytest $(PYTEST_FLAGS)
+
+test: unit-tests python-tests

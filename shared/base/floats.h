@@ -1,0 +1,79 @@
+/* Narrow floating-point formats, one value at a time. Narrowing rounds to nearest, ties to even. */
+#pragma once
+
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#define F16_MAX 65504.0f
+#define E4M3_MAX 448.0f
+#define E2M1_MAX 6.0f
+
+static inline uint32_t float_to_bits(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+static inline float float_from_bits(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+/* The code of a magnitude in a format with subnormals, saturating at `largest`. */
+static inline uint32_t narrow_magnitude(float value, int mantissa_bits, int bias, float largest) {
+    float magnitude = fabsf(value) < largest ? fabsf(value) : largest;
+    int dropped = 23 - mantissa_bits;
+    /* Adding a float whose last place is the subnormal step makes the hardware round. */
+    uint32_t anchor = (uint32_t)(128 - bias + dropped) << 23;
+    uint32_t subnormal = float_to_bits(magnitude + float_from_bits(anchor)) - anchor;
+    uint32_t bits = float_to_bits(magnitude), rebias = (uint32_t)(127 - bias) << 23;
+    uint32_t half = (1u << (dropped - 1)) - 1 + ((bits >> dropped) & 1);
+    return bits < rebias + (1u << 23) ? subnormal : (bits - rebias + half) >> dropped;
+}
+
+static inline float widen_magnitude(uint32_t code, int mantissa_bits, int bias) {
+    float step = float_from_bits((uint32_t)(128 - bias - mantissa_bits) << 23);
+    uint32_t normal = (code << (23 - mantissa_bits)) + ((uint32_t)(127 - bias) << 23);
+    return code >> mantissa_bits ? float_from_bits(normal) : (float)code * step;
+}
+
+static inline float bf16_to_float(uint16_t code) {
+    return float_from_bits((uint32_t)code << 16);
+}
+
+static inline uint16_t bf16_from_float(float value) {
+    uint32_t bits = float_to_bits(value);
+    return (uint16_t)((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16);
+}
+
+static inline float f16_to_float(uint16_t code) {
+    uint32_t rest = code & 0x7FFFu;
+    float magnitude = rest >= 0x7C00 ? float_from_bits(0x7F800000 | rest << 13) /* inf, NaN */
+                                     : widen_magnitude(rest, 10, 15);
+    return code & 0x8000 ? -magnitude : magnitude;
+}
+
+/* Saturates, as do the two below: none of them produces an infinity or a NaN. */
+static inline uint16_t f16_from_float(float value) {
+    return (uint16_t)(narrow_magnitude(value, 10, 15, F16_MAX) | float_to_bits(value) >> 31 << 15);
+}
+
+static inline uint8_t e4m3_from_float(float value) {
+    return (uint8_t)(narrow_magnitude(value, 3, 7, E4M3_MAX) | float_to_bits(value) >> 31 << 7);
+}
+
+static inline uint8_t e2m1_from_float(float value) {
+    return (uint8_t)(narrow_magnitude(value, 1, 1, E2M1_MAX) | float_to_bits(value) >> 31 << 3);
+}
+
+static inline float e4m3_to_float(uint8_t code) {
+    float magnitude = (code & 0x7F) == 0x7F ? NAN : widen_magnitude(code & 0x7Fu, 3, 7);
+    return code & 0x80 ? -magnitude : magnitude;
+}
+
+static inline float e2m1_to_float(uint8_t code) {
+    float magnitude = widen_magnitude(code & 7u, 1, 1);
+    return code & 8 ? -magnitude : magnitude;
+}

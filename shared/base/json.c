@@ -1,0 +1,77 @@
+#include "base/json.h"
+
+#include <limits.h>
+
+#include "base/file.h"
+
+bool json_parse(const char *text, size_t length, json_object **out, Error *error) {
+    *out = NULL;
+    if (length >= INT_MAX)
+        return error_set(error, "the JSON text is too long");
+    json_tokener *tokener = json_tokener_new_ex(JSON_MAX_DEPTH);
+    REQUIRE(tokener);
+    json_tokener_set_flags(tokener, JSON_TOKENER_STRICT);
+    json_object *value = json_tokener_parse_ex(tokener, text, (int)length);
+    size_t end = json_tokener_get_parse_end(tokener);
+    if (json_tokener_get_error(tokener) == json_tokener_continue)
+        value = json_tokener_parse_ex(tokener, "", 1); /* a bare number ends only at a NUL */
+    enum json_tokener_error status = json_tokener_get_error(tokener);
+    json_tokener_free(tokener);
+    if (status == json_tokener_success && end < length)
+        status = json_tokener_error_parse_unexpected;
+    if (status != json_tokener_success) {
+        json_object_put(value);
+        return error_set(error, "invalid JSON at byte %zu: %s", end,
+                         json_tokener_error_desc(status));
+    }
+    *out = value;
+    return true;
+}
+
+json_object *json_read_object(const char *path, Error *error) {
+    Buffer text = {0};
+    json_object *value = NULL;
+    bool ok = file_read_text(path, &text, error) &&
+              (json_parse(text.data, text.length, &value, error) || error_wrap(error, "%s", path));
+    buffer_free(&text);
+    if (ok && !json_object_is_type(value, json_type_object)) {
+        error_format(error, "%s: expected a JSON object", path);
+        json_object_put(value);
+        return NULL;
+    }
+    return value;
+}
+
+json_object *json_member(const json_object *object, const char *key) {
+    json_object *member = NULL;
+    return json_object_object_get_ex(object, key, &member) ? member : NULL;
+}
+
+json_object *json_typed(const json_object *object, const char *key, json_type type) {
+    json_object *member = json_member(object, key);
+    return json_object_is_type(member, type) ? member : NULL;
+}
+
+const char *json_text(const json_object *object, const char *key, const char *fallback) {
+    json_object *member = json_typed(object, key, json_type_string);
+    return member ? json_object_get_string(member) : fallback;
+}
+
+double json_number(const json_object *object, const char *key, double fallback) {
+    json_object *member = json_member(object, key);
+    return json_is_number(member) ? json_object_get_double(member) : fallback;
+}
+
+bool json_flag(const json_object *object, const char *key, bool fallback) {
+    json_object *member = json_typed(object, key, json_type_boolean);
+    return member ? json_object_get_boolean(member) : fallback;
+}
+
+bool json_is_number(const json_object *value) {
+    return json_object_is_type(value, json_type_int) ||
+           json_object_is_type(value, json_type_double);
+}
+
+size_t json_count(const json_object *array) {
+    return json_object_is_type(array, json_type_array) ? json_object_array_length(array) : 0;
+}

@@ -1,0 +1,27 @@
+/* json-c, with the checks that it leaves out. JSON's null is a NULL pointer. */
+#pragma once
+
+#include <json-c/json.h>
+
+#include "base/error.h"
+
+enum { JSON_MAX_DEPTH = 128 };
+
+/* Parses one whole document. The caller releases *out with json_object_put(). */
+bool json_parse(const char *text, size_t length, json_object **out, Error *error);
+
+/* Reads a file that holds one object. Errors name the file. */
+json_object *json_read_object(const char *path, Error *error);
+
+/* Members of an object. When `object` is no object, or the member is absent or of another type,
+ * the result is NULL or `fallback`. */
+json_object *json_member(const json_object *object, const char *key);
+json_object *json_typed(const json_object *object, const char *key, json_type type);
+const char *json_text(const json_object *object, const char *key, const char *fallback);
+double json_number(const json_object *object, const char *key, double fallback);
+bool json_flag(const json_object *object, const char *key, bool fallback);
+
+bool json_is_number(const json_object *value);
+
+/* The length of an array; 0 for any other value. */
+size_t json_count(const json_object *array);

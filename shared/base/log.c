@@ -1,0 +1,44 @@
+#include "base/log.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <time.h>
+
+static const char *log_name;
+static LogLevel least_level = LOG_INFO;
+
+void log_configure(const char *name, LogLevel least) {
+    log_name = name;
+    least_level = least;
+}
+
+void log_write(LogLevel level, const char *format, ...) {
+    static const char *const labels[] = {"debug: ", "", "warning: ", "error: "};
+    if (level < least_level)
+        return;
+
+    char text[1024];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+
+    struct timespec now;
+    struct tm local;
+    clock_gettime(CLOCK_REALTIME, &now);
+    localtime_r(&now.tv_sec, &local);
+
+    char line[4 * sizeof text + 128];
+    int length = snprintf(line, sizeof line, "%02d:%02d:%02d.%03ld %-9.32s %s", local.tm_hour,
+                          local.tm_min, local.tm_sec, now.tv_nsec / 1000000,
+                          log_name ? log_name : program_invocation_short_name, labels[level]);
+    for (const unsigned char *c = (const unsigned char *)text; *c; c++) {
+        if (*c < 0x20 || *c == 0x7F)
+            length += snprintf(line + length, 5, "\\x%02x", *c);
+        else
+            line[length++] = (char)*c;
+    }
+    line[length++] = '\n';
+    fwrite(line, 1, (size_t)length, stderr); /* one write, so that processes don't interleave */
+}

@@ -1,0 +1,186 @@
+#include "base/options.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <stddef.h>
+#include <string.h>
+
+#include "base/memory.h"
+
+typedef struct Option Option;
+typedef bool Parser(const Option *option, const char *text, void *field, Error *error);
+
+struct Option {
+    const char *name;
+    const char *value; /* for --help; parse_choice takes its choices from here, in enum order */
+    const char *fallback;
+    Parser *parse;
+    size_t offset;
+    int least, most;
+    const char *help;
+};
+
+static bool parse_text(const Option *option, const char *text, void *field, Error *error) {
+    *(const char **)field = text;
+    return *text || error_set(error, "expected %s", option->value);
+}
+
+/* Reads a whole number and moves *text past it. */
+static bool scan_count(const char **text, int least, int most, int *out) {
+    if (!isdigit((unsigned char)**text))
+        return false;
+    char *end;
+    long number = strtol(*text, &end, 10);
+    *text = end;
+    *out = (int)number;
+    return number >= least && number <= most;
+}
+
+static bool parse_count(const Option *option, const char *text, void *field, Error *error) {
+    return (scan_count(&text, option->least, option->most, field) && !*text) ||
+           error_set(error, "expected a whole number from %d to %d", option->least, option->most);
+}
+
+static bool parse_choice(const Option *option, const char *text, void *field, Error *error) {
+    int index = 0;
+    for (const char *choice = option->value; *choice; index++) {
+        size_t length = strcspn(choice, "|");
+        if (length == strlen(text) && memcmp(choice, text, length) == 0) {
+            memcpy(field, &index, sizeof index);
+            return true;
+        }
+        choice += length + (choice[length] == '|');
+    }
+    return error_set(error, "expected %s", option->value);
+}
+
+static bool parse_size(const Option *option, const char *text, void *field, Error *error) {
+    (void)option;
+    static const char units[] = "KMGT";
+    char *end;
+    double size = strtod(text, &end);
+    const char *unit = *end ? strchr(units, toupper((unsigned char)*end)) : NULL;
+    if (unit) {
+        size *= (double)(1ULL << (10 * (unit - units + 1)));
+        end += 1 + (end[1] == 'i');
+    }
+    end += toupper((unsigned char)*end) == 'B';
+    if (*end || !(size >= 1 && size < 1e18))
+        return error_set(error, "expected a size such as 512M or 24G");
+    *(uint64_t *)field = (uint64_t)size;
+    return true;
+}
+
+static bool parse_tree(const Option *option, const char *text, void *field, Error *error) {
+    (void)option;
+    TreeShape *shape = field;
+    *shape = (TreeShape){0};
+    return strcmp(text, "auto") == 0 ||
+           (scan_count(&text, 1, 32, &shape->steps) && *text++ == '/' &&
+            scan_count(&text, 1, 8, &shape->top_k) && *text++ == '/' &&
+            scan_count(&text, 2, 64, &shape->nodes) && !*text) ||
+           error_set(error, "expected auto, or steps (1 to 32), top-k (1 to 8) and nodes (2 to 64) "
+                            "as in 8/2/16");
+}
+
+#define TEXT(field) parse_text, offsetof(Options, field), 0, 0
+#define COUNT(field, least, most) parse_count, offsetof(Options, field), least, most
+#define CHOICE(field) parse_choice, offsetof(Options, field), 0, 0
+#define OTHER(field, parser) parser, offsetof(Options, field), 0, 0
+
+static const Option table[] = {
+    {"model", "MODEL", NULL, TEXT(model), "a folder, or a Hugging Face name"},
+    {"host", "ADDRESS", "127.0.0.1", TEXT(host), "address to listen on"},
+    {"port", "N", "8080", COUNT(port, 1, 65535), "port to listen on"},
+    {"api-key", "KEY", NULL, TEXT(api_key), "required of clients on every route but /health"},
+    {"run-dir", "DIR", NULL, TEXT(run_dir), "private folder for sockets and locks"},
+    {"backend", "auto|cuda|cpu", "auto", CHOICE(backend), "where the model runs"},
+    {"threads", "N", NULL, COUNT(threads, 1, 1024),
+     "CPU threads for all workers together; by default one a core"},
+    {"memory", "SIZE", NULL, OTHER(memory, parse_size),
+     "cap for all services together, such as 24G"},
+    {"quant", "auto|nvfp4|q8|none", "auto", CHOICE(quant), "format that weights are converted to"},
+    {"kv-dtype", "fp8|f16", "fp8", CHOICE(kv_type), "format of the KV cache"},
+    {"context", "N", NULL, COUNT(context, 2, MAX_CONTEXT),
+     "most tokens in a prompt and its reply; by default the model's, up to 32768"},
+    {"speculation", "auto|mtp|off", "auto", CHOICE(speculation),
+     "auto: every lossless method; mtp: the model's MTP head alone"},
+    {"draft-tree", "auto|STEPS/TOP_K/NODES", "auto", OTHER(draft_tree, parse_tree),
+     "a fixed shape for draft trees, such as 8/2/16"},
+    {"prefix-cache", "on|off", "on", CHOICE(prefix_cache), "reuse prefixes across requests"},
+    {"reasoning", "on|off|auto", "auto", CHOICE(reasoning),
+     "thinking, where a request doesn't say; auto leaves it to the chat template"},
+    {"prefill-workers", "N", "1", COUNT(prefill_workers, 1, MAX_WORKERS), "prefill processes"},
+    {"decode-workers", "N", "1", COUNT(decode_workers, 1, MAX_WORKERS), "decode processes"},
+    {"prefill-chunk", "N", NULL, COUNT(prefill_chunk, 1, 8192),
+     "most tokens in one prefill pass; by default 256 on a CPU and 1024 on a GPU"},
+    {"max-batch", "N", "4", COUNT(max_batch, 1, 64), "most requests in one decode worker's pass"},
+    {"cpu-kernels", "NAME", "auto", TEXT(cpu_kernels),
+     "auto, avx512vnni, avx512, avx2 or portable"},
+    {"cuda-library", "FILE", NULL, TEXT(cuda_library),
+     "the CUDA backend; by default ../lib/libcoppice-cuda.so from the programs"},
+    {"log-level", "debug|info|warning|error", "info", CHOICE(log_level), "least level to log"},
+};
+
+static char *variable_of(const Option *option) {
+    char *variable = xasprintf("COPPICE_%s", option->name);
+    for (char *c = variable; *c; c++)
+        *c = (char)(*c == '-' ? '_' : toupper((unsigned char)*c));
+    return variable;
+}
+
+static const Option *find_option(const char *flag, size_t length) {
+    for (const Option *option = table; option < table + COUNT_OF(table); option++)
+        if (length == strlen(option->name) + 2 && memcmp(flag, "--", 2) == 0 &&
+            memcmp(flag + 2, option->name, length - 2) == 0)
+            return option;
+    return NULL;
+}
+
+static bool apply(Options *options, const Option *option, const char *flag_value, Error *error) {
+    char *variable = variable_of(option);
+    const char *text = flag_value ? flag_value : getenv(variable);
+    if (!flag_value && (!text || !*text)) /* compose passes an unset variable as an empty one */
+        text = option->fallback;
+    bool ok = !text || option->parse(option, text, (char *)options + option->offset, error);
+    if (!ok)
+        error_prepend(error, "%s%s '%s'", flag_value ? "--" : "",
+                      flag_value ? option->name : variable, text);
+    else if (flag_value && setenv(variable, flag_value, 1) != 0)
+        ok = error_set(error, "can't set %s: %s", variable, strerror(errno));
+    free(variable);
+    return ok;
+}
+
+bool options_parse(Options *options, int count, char **arguments, Error *error) {
+    *options = (Options){0};
+    const char *values[COUNT_OF(table)] = {0};
+    for (int i = 0; i < count; i++) {
+        const char *flag = arguments[i];
+        if (strcmp(flag, "--help") == 0 || strcmp(flag, "-h") == 0) {
+            options->help = true;
+            return true;
+        }
+        size_t length = strcspn(flag, "=");
+        const Option *option = find_option(flag, length);
+        if (!option)
+            return error_set(error, "unknown option '%.*s'; --help lists them", (int)length, flag);
+        if (!flag[length] && i + 1 == count)
+            return error_set(error, "%s needs a value: %s", flag, option->value);
+        values[option - table] = flag[length] ? flag + length + 1 : arguments[++i];
+    }
+    for (size_t i = 0; i < COUNT_OF(table); i++)
+        if (!apply(options, &table[i], values[i], error))
+            return false;
+    return true;
+}
+
+void options_print_help(FILE *out) {
+    for (const Option *option = table; option < table + COUNT_OF(table); option++) {
+        fprintf(out, "  --%s %s\n        %s", option->name, option->value, option->help);
+        if (option->fallback)
+            fprintf(out, " (default: %s)", option->fallback);
+        fputc('\n', out);
+    }
+    fputs("\nEach option is also a variable: --kv-dtype is COPPICE_KV_DTYPE.\n", out);
+}

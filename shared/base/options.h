@@ -1,0 +1,43 @@
+/* The server's options. `coppice serve` and every service read the same table: each option is a
+ * flag (--kv-dtype) and a variable (COPPICE_KV_DTYPE), and the flag wins. */
+#pragma once
+
+#include <stdint.h>
+#include <stdio.h>
+
+#include "base/error.h"
+#include "base/log.h"
+
+enum { MAX_CONTEXT = 262144, MAX_WORKERS = 16 };
+
+typedef enum { BACKEND_AUTO, BACKEND_CUDA, BACKEND_CPU } BackendChoice;
+typedef enum { QUANT_AUTO, QUANT_NVFP4, QUANT_Q8, QUANT_NONE } Quant;
+typedef enum { KV_FP8, KV_F16 } KvType;
+typedef enum { SPECULATION_AUTO, SPECULATION_MTP, SPECULATION_OFF } Speculation;
+typedef enum { SWITCH_ON, SWITCH_OFF, SWITCH_AUTO } Switch;
+
+typedef struct {
+    int steps, top_k, nodes; /* all 0: the decode worker chooses */
+} TreeShape;
+
+/* Texts point into argv or the environment, and are NULL when unset. A size or count of 0 means
+ * "choose for me". */
+typedef struct {
+    const char *model, *host, *run_dir, *api_key, *cuda_library, *cpu_kernels;
+    int port, threads, context, prefill_workers, decode_workers, prefill_chunk, max_batch;
+    uint64_t memory;
+    BackendChoice backend;
+    Quant quant;
+    KvType kv_type;
+    Speculation speculation;
+    TreeShape draft_tree;
+    Switch prefix_cache, reasoning;
+    LogLevel log_level;
+    bool help; /* --help was given */
+} Options;
+
+/* `arguments` are those after the program or subcommand. Takes `--name value` and `--name=value`.
+ * Each flag is also written to its variable, so that child processes inherit the options. */
+bool options_parse(Options *options, int count, char **arguments, Error *error);
+
+void options_print_help(FILE *out);

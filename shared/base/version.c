@@ -1,0 +1,3 @@
+#include "base/version.h"
+
+const char coppice_version[] = COPPICE_VERSION;
