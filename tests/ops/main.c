@@ -1,0 +1,96 @@
+/* check-ops: every operation of a backend against the reference. */
+#include <dlfcn.h>
+#include <string.h>
+
+#include "backend/reference.h"
+#include "base/version.h"
+#include "cpu/cpu.h"
+#include "tests/ops/cases.h"
+
+static const char usage[] = "usage: check-ops [--verbose] [--only TEXT] cpu [KERNELS]\n"
+                            "       check-ops [--verbose] [--only TEXT] cuda LIBRARY\n";
+
+enum { EXIT_USAGE = 2, EXIT_NO_BACKEND = 3 };
+
+/* FP32, but for Q8 and NVFP4 weights, where activations are rounded to int8 per 32 columns. */
+static const Bounds cpu_bounds = {.fp32 = 2e-5f,
+                                  .f32_embed = 0,
+                                  .float_linear = 5e-5f,
+                                  .coded_linear = 3e-2f,
+                                  .f16_attention = 2e-3f,
+                                  .fp8_attention = 4e-2f,
+                                  .delta = 2e-4f};
+
+/* Tensor cores take F16 operands, of 11 significant bits, and sum in FP32. The rest is FP32. */
+static const Bounds cuda_bounds = {.fp32 = 2e-5f,
+                                   .f32_embed = 5e-4f,
+                                   .float_linear = 3e-3f,
+                                   .coded_linear = 3e-3f,
+                                   .f16_attention = 8e-3f,
+                                   .fp8_attention = 4e-2f,
+                                   .delta = 2e-4f};
+
+static Backend *open_cuda(const char *path, Error *error) {
+    void *library = dlopen(path, RTLD_NOW);
+    CudaBackendOpen *open = library ? (CudaBackendOpen *)dlsym(library, CUDA_BACKEND_ENTRY) : NULL;
+    if (open)
+        return open(coppice_version, error);
+    error_format(error, "%s", dlerror());
+    return NULL;
+}
+
+/* Closes the backend. False if there is none. */
+static bool check_backend(Suite *suite, Backend *backend, const Error *why_not) {
+    if (!backend) {
+        fprintf(stderr, "check-ops: %s\n", why_not->text);
+        return false;
+    }
+    printf("%s: %s\n", backend->name, backend->description);
+    suite->backend = backend;
+    check_memory(suite);
+    check_rows(suite);
+    check_matrices(suite);
+    check_mixers(suite);
+    backend->close(backend);
+    return true;
+}
+
+static bool check_cpu(Suite *suite, const char *kernels) {
+    enum { THREADS = 3 }; /* divides no size evenly */
+    Error error;
+    return check_backend(suite, cpu_backend_open(kernels, THREADS, &error), &error);
+}
+
+int main(int argc, char **argv) {
+    Suite suite = {.only = ""};
+    for (argc--, argv++; argc; argc--, argv++) {
+        if (!strcmp(argv[0], "--verbose"))
+            suite.verbose = true;
+        else if (!strcmp(argv[0], "--only") && argc > 1)
+            argc--, suite.only = *++argv;
+        else
+            break;
+    }
+    bool cpu = (argc == 1 || argc == 2) && !strcmp(argv[0], "cpu");
+    if (!cpu && !(argc == 2 && !strcmp(argv[0], "cuda"))) {
+        fputs(usage, stderr);
+        return EXIT_USAGE;
+    }
+
+    Error error;
+    bool opened = true;
+    suite.reference = reference_backend_open();
+    suite.bounds = cpu ? &cpu_bounds : &cuda_bounds;
+    if (!cpu)
+        opened = check_backend(&suite, open_cuda(argv[1], &error), &error);
+    else if (argc == 2)
+        opened = check_cpu(&suite, argv[1]);
+    else
+        for (int i = 0; opened && cpu_kernel_names(i); i++)
+            opened = check_cpu(&suite, cpu_kernel_names(i));
+    suite.reference->close(suite.reference);
+    if (!opened)
+        return EXIT_NO_BACKEND;
+    printf("%d passed, %d failed\n", suite.passed, suite.failed);
+    return suite.failed || !suite.passed;
+}

@@ -1,0 +1,149 @@
+#include "base/memory.h"
+#include "tests/ops/cases.h"
+#include "tests/ops/scene.h"
+
+static void chain(Scene *scene, int text, int rows) {
+    pass_add_chain(&scene->pass, &scene->texts[text], rows);
+}
+
+static void tree(Scene *scene, int text, int nodes) {
+    pass_add_tree(&scene->pass, &scene->texts[text], nodes, &scene->trial->random);
+}
+
+static void step_all_texts(Scene *scene, int rows) {
+    for (int text = 0; text < SCENE_TEXTS; text++)
+        chain(scene, text, rows);
+    scene_run(scene);
+}
+
+/* Chunks that end before, at and after the end of a page. */
+static void chains(Scene *scene) {
+    chain(scene, 0, 1);
+    chain(scene, 1, 63 - scene->texts[1].length);
+    scene_run(scene);
+    chain(scene, 2, 2);
+    chain(scene, 0, 70);
+    chain(scene, 1, 1);
+    scene_run(scene);
+    step_all_texts(scene, 1);
+}
+
+static void long_past(Scene *scene) {
+    bool is_small = scene->attention.kv.head_dim * scene->attention.heads <= 256;
+    chain(scene, 0, is_small ? 2300 : 630);
+    chain(scene, 1, 5);
+    scene_fill(scene);
+    chain(scene, 0, 1);
+    scene_run(scene);
+    chain(scene, 0, 13);
+    chain(scene, 1, 1);
+    scene_run(scene);
+    tree(scene, 0, 9);
+    scene_run(scene);
+}
+
+/* As the drafter grows them: a few nodes a pass, under nodes of earlier passes. */
+static void growing_trees(Scene *scene) {
+    chain(scene, 0, 58);
+    chain(scene, 1, 128 - scene->texts[1].length);
+    scene_fill(scene);
+    for (int nodes = 1; nodes <= 4; nodes++) {
+        tree(scene, 0, nodes);
+        chain(scene, 2, 2);
+        tree(scene, 1, 2);
+        scene_run(scene);
+        Text *text = &scene->texts[1];
+        text->ancestors[text->node_count++] = 0;
+    }
+}
+
+/* Trees beside a chain: a deep path, the root alone, a tree that is dropped, and the largest. */
+static void commits(Scene *scene) {
+    chain(scene, 0, scene->attention.heads ? 59 : 5);
+    chain(scene, 2, 1);
+    scene_fill(scene);
+    scene->texts[0].slot = SCENE_TEXTS; /* the commit reads one slot and writes another */
+    tree(scene, 0, 16);
+    tree(scene, 1, 7); /* from nothing */
+    chain(scene, 2, 2);
+    scene_run_and_commit(scene, (int[]){15, 6, -1});
+    tree(scene, 0, 5);
+    tree(scene, 1, 1);
+    tree(scene, 2, 4);
+    scene_run_and_commit(scene, (int[]){2, 0, -1});
+    step_all_texts(scene, 2);
+    tree(scene, 0, MAX_TREE_NODES);
+    scene_run_and_commit(scene, (int[]){MAX_TREE_NODES - 1});
+    step_all_texts(scene, 1);
+}
+
+/* Snapshots in the first rows, where the window still reaches back, and at the last; then texts
+ * that go on from each, which must leave it as it was. */
+static void snapshots(Scene *scene) {
+    static const int rows[MAX_SNAPSHOTS] = {0, 1, 17, 36};
+    chain(scene, 0, 2);
+    scene_run(scene);
+    chain(scene, 1, 3);
+    pass_add_snapshot(&scene->pass, 1, SCENE_TEXTS + MAX_SNAPSHOTS);
+    chain(scene, 0, 37);
+    for (int i = 0; i < MAX_SNAPSHOTS; i++)
+        pass_add_snapshot(&scene->pass, rows[i], SCENE_TEXTS + i);
+    scene_run(scene);
+    for (int i = 0; i <= MAX_SNAPSHOTS; i++) {
+        scene->texts[1].source_slot = SCENE_TEXTS + i;
+        scene->texts[2].source_slot = SCENE_TEXTS + (i + 1) % (MAX_SNAPSHOTS + 1);
+        step_all_texts(scene, 1 + i % 3);
+    }
+}
+
+typedef struct {
+    const char *name;
+    void (*run)(Scene *scene);
+} Script;
+
+typedef struct {
+    const Script *script;
+    const AttentionShape *attention;
+    const DeltaShape *delta;
+} MixerCase;
+
+static void mixer(Trial *trial, const void *argument) {
+    const MixerCase *shape = argument;
+    Scene *scene = scene_new(trial, shape->attention, shape->delta);
+    for (int text = 0; text < SCENE_TEXTS; text++) /* a hidden entry 0 is never written */
+        scene->texts[text].length = scene->attention.first_entry;
+    shape->script->run(scene);
+    free(scene);
+}
+
+void check_mixers(Suite *suite) {
+    static const AttentionShape attentions[] = {
+        {KV_FP8, 256, 1, 6, 64, true, true, 0},    {KV_F16, 256, 2, 2, 64, true, true, 1},
+        {KV_FP8, 256, 1, 4, 64, true, true, 1},    {KV_FP8, 128, 2, 1, 128, false, true, 0},
+        {KV_F16, 128, 1, 7, 128, false, false, 0}, {KV_FP8, 64, 1, 8, 32, true, false, 1},
+        {KV_F16, 64, 3, 3, 64, false, false, 0},   {KV_FP8, 64, 1, 5, 64, false, false, 0},
+        {KV_F16, 64, 1, 2, 64, false, true, 0}};
+    static const Script attention_scripts[] = {{"chains", chains},
+                                               {"long past", long_past},
+                                               {"growing trees", growing_trees},
+                                               {"commits", commits}};
+    for (const AttentionShape *a = attentions; a < attentions + COUNT_OF(attentions); a++)
+        for (size_t s = 0; s < COUNT_OF(attention_scripts); s++)
+            suite_check(suite, mixer, &(MixerCase){&attention_scripts[s], a, NULL},
+                        "attention %s dim=%d heads=%dx%d%s%s first=%d %s",
+                        a->type == KV_F16 ? "f16" : "fp8", a->head_dim, a->kv_heads, a->group,
+                        a->gated ? " gated" : "", a->normed ? " normed" : "", a->first_entry,
+                        attention_scripts[s].name);
+
+    static const DeltaShape deltas[] = {{1, 3}, {2, 2}, {2, 4}};
+    static const Script delta_scripts[] = {
+        {"chains", chains}, {"snapshots", snapshots}, {"commits", commits}};
+    for (const DeltaShape *d = deltas; d < deltas + COUNT_OF(deltas); d++)
+        for (size_t s = 0; s < COUNT_OF(delta_scripts); s++)
+            suite_check(suite, mixer, &(MixerCase){&delta_scripts[s], NULL, d},
+                        "delta heads=%d/%d %s", d->key_heads, d->value_heads,
+                        delta_scripts[s].name);
+
+    suite_check(suite, mixer, &(MixerCase){&attention_scripts[3], &attentions[0], &deltas[0]},
+                "hybrid commits");
+}

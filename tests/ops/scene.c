@@ -1,0 +1,153 @@
+#include "tests/ops/scene.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "base/memory.h"
+
+enum { TRAIL_ROWS = 96, SLOT_HEADER_BYTES = 512, SHORT_TEXT_PAGES = 5 };
+
+/* Text 0 may be long. Pages are dealt in a shuffled order. */
+static int deal_pages(Scene *scene) {
+    int32_t deck[TEXT_PAGES + (SCENE_TEXTS - 1) * SHORT_TEXT_PAGES] = {0};
+    for (int i = 0; i < (int)COUNT_OF(deck); i++) {
+        int other = random_below(&scene->trial->random, i + 1);
+        deck[i] = deck[other];
+        deck[other] = i;
+    }
+    int dealt = 0;
+    for (int t = 0; t < SCENE_TEXTS; t++)
+        for (int p = 0; p < (t ? SHORT_TEXT_PAGES : TEXT_PAGES); p++)
+            scene->texts[t].pages[p] = deck[dealt++];
+    return dealt;
+}
+
+static void set_up_attention(Scene *scene, const AttentionShape *shape) {
+    Trial *trial = scene->trial;
+    AttentionOp *op = &scene->attention;
+    *op = (AttentionOp){.kv = {NULL, shape->type, SCENE_LAYERS, shape->kv_heads, shape->head_dim},
+                        .heads = shape->kv_heads * shape->group,
+                        .gated = shape->gated,
+                        .epsilon = 1e-2f,
+                        .rotary_dim = shape->rotary_dim,
+                        .first_entry = shape->first_entry};
+    op->kv.pages = trial_allocate(trial, deal_pages(scene) * kv_page_bytes(&op->kv));
+    if (shape->normed) {
+        op->q_norm = trial_random(trial, shape->head_dim, 1, 2);
+        op->k_norm = trial_random(trial, shape->head_dim, 0.5f, 1.5f);
+    }
+    float frequencies[MAX_HEAD_DIM / 2];
+    for (int i = 0; i < shape->rotary_dim / 2; i++)
+        frequencies[i] = powf(1e5f, -2.0f * (float)i / (float)shape->rotary_dim);
+    op->frequencies = trial_upload(trial, frequencies, shape->rotary_dim / 2 * sizeof(float));
+}
+
+static void set_up_delta(Scene *scene, const DeltaShape *shape) {
+    Trial *trial = scene->trial;
+    DeltaOp *op = &scene->delta;
+    StatePool *states = &op->states;
+    *states =
+        (StatePool){NULL, 0, SLOT_HEADER_BYTES, SCENE_LAYERS, shape->key_heads, shape->value_heads};
+    states->slot_bytes =
+        states->offset + ROUND_UP(SCENE_LAYERS * delta_layer_floats(states) * sizeof(float), 256);
+    states->slots = trial_allocate(trial, SCENE_SLOTS * states->slot_bytes);
+    op->conv = trial_random(trial, CONV_TAPS * delta_channels(states), -0.8f, 0.8f);
+    /* The first head remembers for long, and the last forgets at once. */
+    float *decay = random_floats(&trial->random, shape->value_heads, -0.4f, -0.02f);
+    decay[shape->value_heads - 1] = -16;
+    decay[0] = -0.003f;
+    op->decay = trial_upload(trial, decay, shape->value_heads * sizeof *decay);
+    free(decay);
+    op->dt_bias = trial_random(trial, shape->value_heads, -1, 1);
+    op->norm = trial_random(trial, DELTA_DIM, 0.5f, 1.5f);
+    op->epsilon = 1e-6f;
+    op->trail.rows = TRAIL_ROWS;
+    op->trail.data =
+        trial_allocate(trial, trial->backend->trail_row_bytes(states) * TRAIL_ROWS * SCENE_LAYERS);
+}
+
+Scene *scene_new(Trial *trial, const AttentionShape *attention, const DeltaShape *delta) {
+    Scene *scene = xcalloc(1, sizeof *scene);
+    scene->trial = trial;
+    for (int t = 0; t < SCENE_TEXTS; t++)
+        scene->texts[t] = (Text){.source_slot = NO_SLOT, .slot = t};
+    if (attention)
+        set_up_attention(scene, attention);
+    if (delta)
+        set_up_delta(scene, delta);
+    return scene;
+}
+
+static void run_attention(Scene *scene, int layer, bool attend) {
+    Trial *trial = scene->trial;
+    AttentionOp op = scene->attention;
+    op.batch = &scene->pass.batch;
+    op.layer = layer;
+    size_t rows = op.batch->row_count, dim = op.kv.head_dim;
+    size_t stride = (op.heads * (op.gated ? 2 : 1) + 2 * op.kv.kv_heads) * dim;
+    float *input = random_floats(&trial->random, rows * stride, -2, 2);
+    if (rows == 3) /* a value that saturates */
+        input[stride - 1] = op.kv.type == KV_F16 ? -1e5f : 1e3f;
+    op.input = trial_upload(trial, input, rows * stride * sizeof *input);
+    free(input);
+    op.output = attend ? trial_allocate(trial, rows * op.heads * dim * sizeof(float)) : NULL;
+    trial->backend->attention(trial->backend, &op);
+    if (attend)
+        trial_observe(trial, "attention", op.output, (int)rows * op.heads, (int)dim,
+                      op.kv.type == KV_F16 ? trial->bounds->f16_attention
+                                           : trial->bounds->fp8_attention);
+}
+
+static void run_delta(Scene *scene, int layer) {
+    Trial *trial = scene->trial;
+    DeltaOp op = scene->delta;
+    op.batch = &scene->pass.batch;
+    op.layer = layer;
+    size_t rows = op.batch->row_count, heads = op.states.value_heads, width = heads * DELTA_DIM;
+    REQUIRE(!op.batch->has_tree || rows <= TRAIL_ROWS);
+    op.input = trial_random(trial, rows * (delta_channels(&op.states) + width), -2, 2);
+    float *gates = random_floats(&trial->random, rows * 2 * heads, -3, 3);
+    gates[rows / 2 * 2 * heads + 2 * heads - 1] = 100; /* past where softplus would overflow */
+    op.gates = trial_upload(trial, gates, rows * 2 * heads * sizeof *gates);
+    free(gates);
+    op.output = trial_allocate(trial, rows * width * sizeof(float));
+    trial->backend->delta(trial->backend, &op);
+    trial_observe(trial, "delta", op.output, (int)rows, (int)width, trial->bounds->delta);
+}
+
+static void run_layers(Scene *scene, bool attend) {
+    pass_upload(&scene->pass, scene->trial);
+    for (int layer = 0; layer < SCENE_LAYERS; layer++) {
+        if (scene->attention.heads)
+            run_attention(scene, layer, attend);
+        if (scene->delta.states.layers)
+            run_delta(scene, layer);
+    }
+}
+
+void scene_run(Scene *scene) {
+    run_layers(scene, true);
+    memset(&scene->pass, 0, sizeof scene->pass);
+}
+
+void scene_fill(Scene *scene) {
+    run_layers(scene, false);
+    memset(&scene->pass, 0, sizeof scene->pass);
+}
+
+void scene_run_and_commit(Scene *scene, const int *nodes) {
+    Pass *pass = &scene->pass;
+    run_layers(scene, true);
+    for (int s = 0; s < pass->batch.sequence_count; s++)
+        if (nodes[s] >= 0)
+            pass_accept(pass, s, &scene->texts[s], nodes[s]);
+    CommitOp op = {
+        .batch = &pass->batch,
+        .paths = trial_upload(scene->trial, pass->paths, pass->batch.sequence_count * sizeof(Path)),
+        .kv = scene->attention.kv,
+        .kv_layers = scene->attention.kv.layers,
+        .states = scene->delta.states,
+        .trail = scene->delta.trail};
+    scene->trial->backend->commit(scene->trial->backend, &op);
+    memset(pass, 0, sizeof *pass);
+}

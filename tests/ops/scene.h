@@ -1,0 +1,39 @@
+/* A stack of attention layers or of DeltaNet layers, its pools, and some texts to run through it.
+ * Pages and slots have the backend's own layout, so only later outputs show what they hold. */
+#pragma once
+
+#include "tests/ops/pass.h"
+
+enum {
+    SCENE_LAYERS = 2,
+    SCENE_TEXTS = 3,
+    SCENE_SLOTS = 8, /* text i starts with slot i; the rest are for snapshots */
+};
+
+typedef struct {
+    KvType type;
+    int head_dim, kv_heads, group, rotary_dim;
+    bool gated, normed;
+    int first_entry;
+} AttentionShape;
+
+typedef struct {
+    int key_heads, value_heads;
+} DeltaShape;
+
+typedef struct {
+    Trial *trial;
+    AttentionOp attention; /* no heads: there is no attention */
+    DeltaOp delta;         /* no layers: there is no DeltaNet */
+    Text texts[SCENE_TEXTS];
+    Pass pass; /* the next one */
+} Scene;
+
+/* Either shape may be NULL. Free the scene with free(). */
+Scene *scene_new(Trial *trial, const AttentionShape *attention, const DeltaShape *delta);
+
+/* Each runs the pass through every layer and starts a new one. */
+void scene_run(Scene *scene);
+void scene_fill(Scene *scene); /* attention only stores, so a long past is cheap */
+/* Accepts, for each sequence s with nodes[s] >= 0, the path to that node of text s's tree. */
+void scene_run_and_commit(Scene *scene, const int *nodes);

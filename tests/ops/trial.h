@@ -1,0 +1,57 @@
+/* Checks a backend against the reference. A case is a function that knows only backend.h. It runs
+ * once on each with the same random numbers, and what it observes must agree. */
+#pragma once
+
+#include "backend/backend.h"
+#include "base/buffer.h"
+#include "base/random.h"
+
+/* How far a backend's results may lie from the reference's. An element's error is measured against
+ * its own size or its row's root mean square, whichever is larger. */
+typedef struct {
+    float fp32; /* norm, top-k's probabilities */
+    float f32_embed;
+    float float_linear; /* F32, F16 and BF16 weights */
+    float coded_linear; /* Q8 and NVFP4 weights */
+    float f16_attention;
+    float fp8_attention; /* a key that lies on a rounding boundary may go either way */
+    float delta;
+} Bounds;
+
+typedef struct {
+    Backend *backend;
+    const Bounds *bounds;
+    Random random;
+    Buffer allocations, observations;
+    Error failure; /* empty while all is well */
+} Trial;
+
+/* Device memory that lasts until the case ends, when the guard bytes on each side are checked.
+ * Fresh memory holds NaNs, whatever format it is read in. */
+void *trial_allocate(Trial *trial, size_t bytes);
+void *trial_upload(Trial *trial, const void *host, size_t bytes);
+float *trial_random(Trial *trial, size_t count, float low, float high);
+
+float *random_floats(Random *random, size_t count, float low, float high); /* on the host */
+
+void trial_read(Trial *trial, void *host, const void *device, size_t bytes);
+
+/* Records [rows][width] floats for the comparison. `what` is a literal. */
+void trial_observe(Trial *trial, const char *what, const float *device, int rows, int width,
+                   float bound);
+void trial_observe_host(Trial *trial, const char *what, const float *values, int rows, int width,
+                        float bound);
+
+typedef struct {
+    Backend *reference, *backend;
+    const Bounds *bounds;
+    const char *only; /* runs just the cases whose names contain this */
+    bool verbose;     /* prints the cases that pass too */
+    int passed, failed;
+} Suite;
+
+typedef void Case(Trial *trial, const void *shape);
+
+/* The case's name is also its seed. */
+void suite_check(Suite *suite, Case *run, const void *shape, const char *name_format, ...)
+    PRINTF_LIKE(4, 5);
