@@ -1,0 +1,24 @@
+/* The subcommands of `coppice`. */
+#pragma once
+
+#include <stddef.h>
+
+#include "base/error.h"
+
+/* Also the exit status. The last is what a shell reports for Ctrl-C. */
+typedef enum { STATUS_OK, STATUS_FAILED, STATUS_USAGE, STATUS_INTERRUPTED = 130 } Status;
+
+/* `arguments` follow the command's name. Any status but STATUS_OK comes with an error. */
+typedef Status CommandBody(int count, char **arguments, Error *error);
+
+typedef struct {
+    const char *name, *summary;
+    CommandBody *run;
+} Command;
+
+/* Runs the command that the first argument names, or lists them for --help. `parent` is what was
+ * typed before it. The table ends with an empty entry. */
+Status command_dispatch(const char *parent, const Command *table, int count, char **arguments,
+                        Error *error);
+
+CommandBody serve_command, chat_command, replay_command;

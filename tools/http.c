@@ -1,0 +1,159 @@
+#include "http.h"
+
+#include <curl/curl.h>
+#include <inttypes.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "base/version.h"
+
+enum { CONNECT_SECONDS = 15, MAX_REDIRECTS = 10, MAX_KEPT_BODY = 64 << 20 };
+
+struct Http {
+    CURL *curl;
+    Buffer body;
+};
+
+typedef struct {
+    Http *http;
+    const HttpRequest *request;
+    Error *error;
+    bool refused; /* by this side, which has set the error */
+} Transfer;
+
+Http *http_new(void) {
+    Http *http = xcalloc(1, sizeof *http);
+    http->curl = curl_easy_init();
+    REQUIRE(http->curl);
+    return http;
+}
+
+void http_free(Http *http) {
+    if (!http)
+        return;
+    curl_easy_cleanup(http->curl);
+    buffer_free(&http->body);
+    free(http);
+}
+
+static long status_of(const Http *http) {
+    long status = 0;
+    curl_easy_getinfo(http->curl, CURLINFO_RESPONSE_CODE, &status);
+    return status;
+}
+
+static size_t on_body(char *data, size_t size, size_t count, void *argument) {
+    Transfer *transfer = argument;
+    const HttpRequest *request = transfer->request;
+    size_t bytes = size * count;
+    long status = status_of(transfer->http);
+    if (request->sink && status / 100 == 2) {
+        transfer->refused = !request->sink(request->context, status, data, bytes, transfer->error);
+    } else if (transfer->http->body.length + bytes > MAX_KEPT_BODY) {
+        error_format(transfer->error, "%s: the response is too long", request->url);
+        transfer->refused = true;
+    } else {
+        buffer_add(&transfer->http->body, data, bytes);
+    }
+    return transfer->refused ? 0 : bytes;
+}
+
+static int on_progress(void *argument, curl_off_t a, curl_off_t b, curl_off_t c, curl_off_t d) {
+    (void)a, (void)b, (void)c, (void)d;
+    const HttpRequest *request = ((Transfer *)argument)->request;
+    return request->cancel && *request->cancel;
+}
+
+static bool is_this_machine(const char *url) {
+    CURLU *parts = curl_url();
+    char *host = NULL;
+    bool local =
+        curl_url_set(parts, CURLUPART_URL, url, CURLU_GUESS_SCHEME) == CURLUE_OK &&
+        curl_url_get(parts, CURLUPART_HOST, &host, 0) == CURLUE_OK &&
+        (!strcmp(host, "localhost") || !strcmp(host, "127.0.0.1") || !strcmp(host, "[::1]"));
+    curl_free(host);
+    curl_url_cleanup(parts);
+    return local;
+}
+
+/* libcurl drops an Authorization header when a redirect leaves the first origin. */
+static struct curl_slist *headers_for(const HttpRequest *request) {
+    struct curl_slist *headers = curl_slist_append(NULL, "Expect:"); /* saves a round trip */
+    char *line = xasprintf("User-Agent: coppice/%s", coppice_version);
+    headers = curl_slist_append(headers, line);
+    free(line);
+    if (request->header)
+        headers = curl_slist_append(headers, request->header);
+    if (request->json)
+        headers = curl_slist_append(headers, "Content-Type: application/json");
+    if (request->bearer) {
+        line = xasprintf("Authorization: Bearer %s", request->bearer);
+        headers = curl_slist_append(headers, line);
+        free(line);
+    }
+    return headers;
+}
+
+static void configure(CURL *curl, const HttpRequest *request) {
+    curl_easy_setopt(curl, CURLOPT_URL, request->url);
+    curl_easy_setopt(curl, CURLOPT_PROTOCOLS_STR, "http,https");
+    curl_easy_setopt(curl, CURLOPT_FOLLOWLOCATION, 1L);
+    curl_easy_setopt(curl, CURLOPT_MAXREDIRS, (long)MAX_REDIRECTS);
+    curl_easy_setopt(curl, CURLOPT_POSTREDIR, (long)CURL_REDIR_POST_ALL);
+    curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, (long)CONNECT_SECONDS);
+    curl_easy_setopt(curl, CURLOPT_TIMEOUT_MS, request->timeout_ms);
+    if (request->stall_seconds) {
+        curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
+        curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, request->stall_seconds);
+    }
+    if (request->direct || is_this_machine(request->url))
+        curl_easy_setopt(curl, CURLOPT_NOPROXY, "*");
+    if (request->json)
+        curl_easy_setopt(curl, CURLOPT_POSTFIELDS, request->json);
+    if (request->range_from) {
+        char range[32];
+        snprintf(range, sizeof range, "%" PRIu64 "-", request->range_from);
+        curl_easy_setopt(curl, CURLOPT_RANGE, range);
+    }
+}
+
+bool http_send(Http *http, const HttpRequest *request, HttpResponse *response, Error *error) {
+    buffer_truncate(&http->body, 0);
+    *response = (HttpResponse){.body = &http->body};
+    if (request->bearer && strpbrk(request->bearer, "\r\n"))
+        return error_set(error, "the key or token holds a line break");
+
+    CURL *curl = http->curl;
+    Transfer transfer = {http, request, error, false};
+    struct curl_slist *headers = headers_for(request);
+    char cause[CURL_ERROR_SIZE] = "";
+    curl_easy_reset(curl);
+    configure(curl, request);
+    curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers);
+    curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, cause);
+    curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, on_body);
+    curl_easy_setopt(curl, CURLOPT_WRITEDATA, &transfer);
+    curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, on_progress);
+    curl_easy_setopt(curl, CURLOPT_XFERINFODATA, &transfer);
+    curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
+
+    CURLcode code = curl_easy_perform(curl);
+
+    curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 1L);
+    curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, NULL);
+    curl_slist_free_all(headers);
+    response->status = status_of(http);
+    if (transfer.refused)
+        return false;
+    if (code == CURLE_ABORTED_BY_CALLBACK)
+        return error_set(error, "interrupted");
+    return code == CURLE_OK ||
+           error_set(error, "%s: %s", request->url, *cause ? cause : curl_easy_strerror(code));
+}
+
+const char *http_header(Http *http, const char *name) {
+    struct curl_header *header;
+    return curl_easy_header(http->curl, name, 0, CURLH_HEADER, -1, &header) == CURLHE_OK
+               ? header->value
+               : NULL;
+}

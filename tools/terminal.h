@@ -1,0 +1,21 @@
+/* Output for a person, and Ctrl-C. */
+#pragma once
+
+#include <signal.h>
+#include <stdio.h>
+
+#include "base/error.h"
+
+/* Writes text that someone else chose. Line feeds and tabs pass and carriage returns are dropped;
+ * every other control character, and each byte that is not UTF-8, is spelled out, so the text can't
+ * command the terminal. */
+void terminal_write(FILE *out, const char *text, size_t length);
+
+/* "coppice: ..." on standard error, by terminal_write(). */
+void terminal_complain(const char *format, ...) PRINTF_LIKE(1, 2);
+
+/* Whether `out` is a terminal that understands escape sequences. */
+bool terminal_is_smart(FILE *out);
+
+/* From now on Ctrl-C sets the returned flag and interrupts a blocked call. */
+volatile sig_atomic_t *terminal_catch_interrupt(void);

@@ -1,0 +1,34 @@
+/* Recorded agent conversations, in the JSON Lines format of MLPerf's agentic benchmarks. */
+#pragma once
+
+#include "base/json.h"
+
+/* One request, and the reply on record. */
+typedef struct {
+    size_t message_count;  /* the request holds this many of the conversation's messages */
+    json_object *tools;    /* or NULL */
+    json_object *recorded; /* an assistant message, or NULL */
+} TraceTurn;
+
+typedef struct {
+    char *id; /* printable ASCII */
+    json_object *messages;
+    TraceTurn *turns;
+    int turn_count;
+} Conversation;
+
+typedef struct {
+    Conversation *conversations;
+    int count;
+} Trace;
+
+/* An error names the line. Free the trace either way. */
+bool trace_parse(Trace *trace, const char *text, size_t length, Error *error);
+void trace_free(Trace *trace);
+
+/* The messages of one request. The caller releases the array. */
+json_object *trace_messages(const Conversation *conversation, int turn);
+
+/* Sets `chosen` (one for each conversation) from a list of ids, numbers from 1 and ranges, such as
+ * "1-3,18". NULL chooses all. */
+bool trace_choose(const Trace *trace, const char *list, bool *chosen, Error *error);
