@@ -1,0 +1,41 @@
+/* An HTTP server over libevent's, which adds what that leaves out: noticing a client that leaves
+ * while it waits, timeouts that spare a quiet stream, and comments that keep one alive. */
+#pragma once
+
+#include <event2/event.h>
+
+#include "reply/text.h"
+
+enum { MAX_BODY_BYTES = 32 << 20 };
+
+typedef struct HttpServer HttpServer;
+
+/* One request and its response. It is freed when the response ends or the client leaves. */
+typedef struct Exchange Exchange;
+
+/* Must end the response, or call exchange_defer(). */
+typedef void HttpHandler(void *context, Exchange *exchange);
+
+HttpServer *http_listen(struct event_base *events, const char *host, int port, HttpHandler *handler,
+                        void *context, Error *error);
+void http_close(HttpServer *server);
+
+/* The request. */
+const char *exchange_method(const Exchange *exchange); /* GET (for HEAD too), POST, or "" */
+const char *exchange_path(const Exchange *exchange);
+const char *exchange_header(const Exchange *exchange, const char *name); /* or NULL */
+size_t exchange_body_length(const Exchange *exchange);
+Span exchange_body(const Exchange *exchange);
+
+/* The response will come later. If the client leaves first, `on_leave` is called instead. */
+void exchange_defer(Exchange *exchange, void (*on_leave)(void *context), void *context);
+
+void exchange_add_header(Exchange *exchange, const char *name, const char *value);
+
+/* The whole response. */
+void exchange_send_json(Exchange *exchange, int status, Span json);
+
+/* A response of server-sent events. */
+void exchange_begin_events(Exchange *exchange);
+void exchange_send_events(Exchange *exchange, Span events);
+void exchange_end_events(Exchange *exchange);

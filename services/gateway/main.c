@@ -1,0 +1,66 @@
+/* The gateway: HTTP on one side, the other four services on the other. */
+#include "bus/service.h"
+#include "routes.h"
+
+enum { CHECK_MS = 100 };
+
+typedef struct {
+    Service *service;
+    Bus *bus;
+    Roster roster;
+    Api api;
+} Gateway;
+
+static bool send_message(void *context, uint64_t peer, const Envelope *envelope,
+                         const void *payload, size_t bytes) {
+    return bus_send(((Gateway *)context)->bus, peer, envelope, payload, bytes);
+}
+
+static bool is_alive(void *context, Role role, uint64_t peer) {
+    return service_is_alive(((Gateway *)context)->service->options.run_dir, role, peer);
+}
+
+static void on_message(void *scheduler, const Message *message) {
+    scheduler_receive(scheduler, message);
+}
+
+static void on_check(evutil_socket_t fd, short what, void *scheduler) {
+    (void)fd, (void)what;
+    scheduler_check(scheduler);
+}
+
+static bool run(Service *service, Error *error) {
+    const Options *options = &service->options;
+    Gateway gateway = {.service = service};
+    HttpServer *http = http_listen(service->events, options->host, options->port, routes_handle,
+                                   &gateway.api, error);
+    if (!http)
+        return false;
+
+    roster_init(&gateway.roster, &(Transport){send_message, is_alive, &gateway}, options);
+    Scheduler *scheduler = scheduler_new(&gateway.roster);
+    gateway.api = (Api){options, &gateway.roster, scheduler, time(NULL)};
+    BusConfig config = {service->events, options->run_dir, role_name(ROLE_GATEWAY), on_message,
+                        scheduler};
+    gateway.bus = bus_listen(&config, error);
+    bool ok = gateway.bus;
+    if (ok) {
+        struct event *check = event_new(service->events, -1, EV_PERSIST, on_check, scheduler);
+        REQUIRE(check && event_add(check, &(struct timeval){.tv_usec = CHECK_MS * 1000L}) == 0);
+        service_run(service);
+        event_free(check);
+        /* One more turn of the loop tells the waiting clients why they get no reply. */
+        scheduler_fail_all(scheduler);
+        event_base_loop(service->events, EVLOOP_ONCE | EVLOOP_NONBLOCK);
+    }
+
+    http_close(http); /* which cancels any request that came in that turn */
+    scheduler_free(scheduler);
+    bus_close(gateway.bus);
+    roster_free(&gateway.roster);
+    return ok;
+}
+
+int main(int argc, char **argv) {
+    return service_main(ROLE_GATEWAY, argc, argv, run);
+}

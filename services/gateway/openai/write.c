@@ -1,0 +1,246 @@
+#include <inttypes.h>
+#include <string.h>
+
+#include "base/random.h"
+#include "openai.h"
+
+static const struct {
+    int status;
+    const char *type, *code;
+} faults[] = {
+    [FAULT_INVALID] = {400, "invalid_request_error", "invalid_value"},
+    [FAULT_UNSUPPORTED] = {400, "invalid_request_error", "unsupported_parameter"},
+    [FAULT_CONTEXT] = {400, "invalid_request_error", "context_length_exceeded"},
+    [FAULT_KEY] = {401, "invalid_request_error", "invalid_api_key"},
+    [FAULT_ROUTE] = {404, "invalid_request_error", "unknown_url"},
+    [FAULT_METHOD] = {405, "invalid_request_error", "method_not_allowed"},
+    [FAULT_TOO_LARGE] = {413, "invalid_request_error", "request_too_large"},
+    [FAULT_BUSY] = {429, "rate_limit_error", "rate_limit_exceeded"},
+    [FAULT_INTERNAL] = {500, "server_error", "internal_error"},
+    [FAULT_UNAVAILABLE] = {503, "server_error", "service_unavailable"},
+};
+
+static const char end_of_stream[] = "data: [DONE]\n\n";
+
+/* Appends `before`, then the text as a JSON string. */
+static void put(Buffer *out, const char *before, Span text) {
+    buffer_add_text(out, before);
+    text_add_quoted(out, text);
+}
+
+int openai_fault_status(const Fault *fault) {
+    return faults[fault->kind].status;
+}
+
+void openai_write_fault(const Fault *fault, Buffer *out) {
+    put(out, "{\"error\":{\"message\":", span_of_text(fault->error.text));
+    if (*fault->field)
+        put(out, ",\"param\":", span_of_text(fault->field));
+    else
+        buffer_add_text(out, ",\"param\":null");
+    buffer_printf(out, ",\"type\":\"%s\",\"code\":\"%s\"}}", faults[fault->kind].type,
+                  faults[fault->kind].code);
+}
+
+void openai_write_stream_fault(const Fault *fault, Buffer *out) {
+    buffer_add_text(out, "data: ");
+    openai_write_fault(fault, out);
+    buffer_printf(out, "\n\n%s", end_of_stream);
+}
+
+void openai_write_models(const char *model, int context, time_t created, Buffer *out) {
+    put(out, "{\"object\":\"list\",\"data\":[{\"id\":", span_of_text(model));
+    buffer_printf(out,
+                  ",\"object\":\"model\",\"created\":%jd,\"owned_by\":\"coppice\","
+                  "\"max_model_len\":%d,\"context_length\":%d}]}",
+                  (intmax_t)created, context, context);
+}
+
+/* A body or a chunk is: open_object, perhaps open_choice ... close_choice, close_object. */
+static void open_object(const Completion *completion, Buffer *out) {
+    const char *object = !completion->chat      ? "text_completion"
+                         : completion->streamed ? "chat.completion.chunk"
+                                                : "chat.completion";
+    buffer_printf(out, "%s{\"id\":\"%s-%016" PRIx64 "\",\"object\":\"%s\",\"created\":%jd",
+                  completion->streamed ? "data: " : "", completion->chat ? "chatcmpl" : "cmpl",
+                  completion->id, object, (intmax_t)completion->created);
+    put(out, ",\"model\":", span_of_text(completion->model));
+    buffer_add_text(out, ",\"choices\":[");
+}
+
+static void open_choice(const Completion *completion, Buffer *out) {
+    open_object(completion, out);
+    const char *key = !completion->chat ? "text" : completion->streamed ? "delta" : "message";
+    buffer_printf(out, "{\"index\":0,\"%s\":", key);
+}
+
+static void close_choice(const Event *finished, Buffer *out) {
+    static const char *const reasons[] = {[FINISH_STOP] = "\"stop\"",
+                                          [FINISH_CALLS] = "\"tool_calls\"",
+                                          [FINISH_LENGTH] = "\"length\""};
+    buffer_printf(out, ",\"logprobs\":null,\"finish_reason\":%s}",
+                  finished ? reasons[finished->finish] : "null");
+}
+
+static void write_usage(const Usage *usage, Buffer *out) {
+    buffer_printf(out,
+                  ",\"usage\":{\"prompt_tokens\":%d,\"completion_tokens\":%d,\"total_tokens\":%d,"
+                  "\"prompt_tokens_details\":{\"cached_tokens\":%d}}",
+                  usage->prompt_tokens, usage->reply_tokens,
+                  usage->prompt_tokens + usage->reply_tokens, usage->cached_tokens);
+    buffer_printf(out,
+                  ",\"timings\":{\"prompt_n\":%d,\"prompt_ms\":%.3f,\"predicted_n\":%d,"
+                  "\"predicted_ms\":%.3f,\"draft_n\":%d,\"draft_n_accepted\":%d,\"rounds\":%d}",
+                  usage->prompt_tokens - usage->cached_tokens, usage->prompt_ms,
+                  usage->reply_tokens, usage->reply_ms, usage->drafted, usage->accepted,
+                  usage->rounds);
+}
+
+static void close_object(const Completion *completion, const Usage *usage, Buffer *out) {
+    buffer_add_byte(out, ']');
+    if (usage)
+        write_usage(usage, out);
+    buffer_add_text(out, completion->streamed ? "}\n\n" : "}");
+}
+
+/* The members of the next call, without the braces around them. */
+static void write_call(Completion *completion, Span name, Span arguments, Buffer *out) {
+    buffer_printf(out, "\"id\":\"call_%016" PRIx64 "\",\"type\":\"function\"",
+                  random_at(completion->id, (uint64_t)completion->calls++));
+    put(out, ",\"function\":{\"name\":", name);
+    put(out, ",\"arguments\":", arguments);
+    buffer_add_byte(out, '}');
+}
+
+/* Streamed */
+
+static void write_delta(Completion *completion, const Piece *piece, Buffer *out) {
+    Span text = span_of(&piece->text);
+    if (piece->kind == PIECE_CALL) {
+        buffer_printf(out, "{\"tool_calls\":[{\"index\":%d,", completion->calls);
+        write_call(completion, text, span_of_text(""), out);
+        buffer_add_text(out, "}]");
+    } else if (piece->kind == PIECE_ARGUMENTS) {
+        buffer_printf(out, "{\"tool_calls\":[{\"index\":%d,", completion->calls - 1);
+        put(out, "\"function\":{\"arguments\":", text);
+        buffer_add_text(out, "}}]");
+    } else {
+        put(out, piece->kind == PIECE_CONTENT ? "{\"content\":" : "{\"reasoning_content\":", text);
+    }
+    buffer_add_byte(out, '}');
+}
+
+/* A chunk each, since some clients keep only one kind of text from a chunk. */
+static void stream_pieces(Completion *completion, const Pieces *pieces, Buffer *out) {
+    for (const Piece *piece = pieces->items; piece < pieces->items + pieces->count; piece++) {
+        if (piece->kind == PIECE_RETRACT)
+            continue; /* there is no way to say it, but the arguments will never parse */
+        open_choice(completion, out);
+        if (completion->chat)
+            write_delta(completion, piece, out);
+        else
+            text_add_quoted(out, span_of(&piece->text));
+        close_choice(NULL, out);
+        close_object(completion, NULL, out);
+    }
+}
+
+static void stream_event(Completion *completion, const Event *event, Buffer *out) {
+    if (event->kind == EVENT_ACCEPTED && completion->chat) {
+        open_choice(completion, out);
+        buffer_add_text(out, "{\"role\":\"assistant\",\"content\":null}");
+        close_choice(NULL, out);
+        close_object(completion, NULL, out);
+    } else if (event->kind == EVENT_PIECES) {
+        stream_pieces(completion, event->pieces, out);
+    } else if (event->kind == EVENT_FINISHED) {
+        open_choice(completion, out);
+        buffer_add_text(out, completion->chat ? "{}" : "\"\"");
+        close_choice(event, out);
+        if (completion->usage_apart) {
+            close_object(completion, NULL, out);
+            open_object(completion, out);
+        }
+        close_object(completion, event->usage, out);
+        buffer_add_text(out, end_of_stream);
+    }
+}
+
+/* Whole */
+
+static void keep_pieces(Pieces *whole, const Pieces *pieces) {
+    for (const Piece *piece = pieces->items; piece < pieces->items + pieces->count; piece++) {
+        if (piece->kind == PIECE_RETRACT)
+            pieces_drop_last_call(whole);
+        else
+            pieces_add(whole, piece->kind, span_of(&piece->text));
+    }
+}
+
+static Buffer join(const Pieces *pieces, PieceKind kind) {
+    Buffer text = {0};
+    for (size_t i = 0; i < pieces->count; i++)
+        if (pieces->items[i].kind == kind)
+            buffer_add(&text, pieces->items[i].text.data, pieces->items[i].text.length);
+    return text;
+}
+
+static void write_calls(Completion *completion, Buffer *out) {
+    const Pieces *whole = &completion->whole;
+    for (size_t i = 0; i < whole->count; i++) {
+        const Piece *piece = &whole->items[i];
+        if (piece->kind != PIECE_CALL)
+            continue;
+        bool has_arguments = i + 1 < whole->count && piece[1].kind == PIECE_ARGUMENTS;
+        buffer_add_text(out, completion->calls ? ",{" : ",\"tool_calls\":[{");
+        write_call(completion, span_of(&piece->text),
+                   has_arguments ? span_of(&piece[1].text) : span_of_text(""), out);
+        buffer_add_byte(out, '}');
+    }
+    if (completion->calls)
+        buffer_add_byte(out, ']');
+}
+
+static void write_message(Completion *completion, Span content, Buffer *out) {
+    Buffer reasoning = join(&completion->whole, PIECE_REASONING);
+    buffer_add_text(out, "{\"role\":\"assistant\"");
+    if (reasoning.length)
+        put(out, ",\"reasoning_content\":", span_of(&reasoning));
+    write_calls(completion, out);
+    if (content.length || !completion->calls)
+        put(out, ",\"content\":", content);
+    else
+        buffer_add_text(out, ",\"content\":null");
+    buffer_add_byte(out, '}');
+    buffer_free(&reasoning);
+}
+
+static void write_whole(Completion *completion, const Event *finished, Buffer *out) {
+    Buffer content = join(&completion->whole, PIECE_CONTENT);
+    open_choice(completion, out);
+    if (completion->chat)
+        write_message(completion, span_of(&content), out);
+    else
+        text_add_quoted(out, span_of(&content));
+    close_choice(finished, out);
+    close_object(completion, finished->usage, out);
+    buffer_free(&content);
+}
+
+static void write_ids(const IdList *ids, Buffer *out) {
+    buffer_add_text(out, "{\"tokens\":[");
+    for (size_t i = 0; i < ids->count; i++)
+        buffer_printf(out, "%s%d", i ? "," : "", ids->ids[i]);
+    buffer_add_text(out, "]}");
+}
+
+void openai_write_event(Completion *completion, const Event *event, Buffer *out) {
+    if (event->kind == EVENT_ENCODED)
+        write_ids(event->ids, out);
+    else if (completion->streamed)
+        stream_event(completion, event, out);
+    else if (event->kind == EVENT_PIECES)
+        keep_pieces(&completion->whole, event->pieces);
+    else if (event->kind == EVENT_FINISHED)
+        write_whole(completion, event, out);
+}

@@ -1,0 +1,31 @@
+/* The bytes that a model writes -> reasoning, content and tool calls. Streamed and whole replies
+ * both come through here, and any split of the bytes gives the same result. */
+#pragma once
+
+#include "call.h"
+#include "stops.h"
+
+/* What it points to must outlive the Reply. */
+typedef struct {
+    bool may_think;    /* a leading <think> opens reasoning */
+    bool in_reasoning; /* the prompt has opened it already */
+    const CallForm *call_form;
+    const json_object *tools; /* as in schema.h; with none, the markup of a call is content */
+    bool one_call;            /* the reply ends where a second would begin */
+    const StopStrings *stops;
+} ReplyRules;
+
+typedef struct Reply Reply;
+
+Reply *reply_new(const ReplyRules *rules);
+void reply_free(Reply *reply);
+
+/* Adds to `out` all that is now certain. False once the rules have ended the reply. */
+bool reply_feed(Reply *reply, Span bytes, Pieces *out);
+
+/* Adds the rest, and is false if the rules ended the reply. When the reply was `cut` short, an
+ * unfinished call stays unfinished, so that no client can run it. */
+bool reply_finish(Reply *reply, bool cut, Pieces *out);
+
+/* Whether any call was completed. */
+bool reply_has_calls(const Reply *reply);

@@ -1,0 +1,176 @@
+#include "value.h"
+
+#include <ctype.h>
+#include <math.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "scan.h"
+#include "schema.h"
+
+enum { MAX_NESTING = 64 };
+
+static const struct {
+    const char *word, *json;
+    ValueType type;
+} literals[] = {{"true", "true", TYPE_BOOLEAN},
+                {"false", "false", TYPE_BOOLEAN},
+                {"null", "null", TYPE_NULL},
+                {"none", "null", TYPE_NULL}};
+
+static Span trimmed(Span text) {
+    while (text.length && is_blank(text.data[0]))
+        text.data++, text.length--;
+    while (text.length && is_blank(text.data[text.length - 1]))
+        text.length--;
+    return text;
+}
+
+static int peek(const Scan *scan) {
+    return scan->at < scan->text.length ? (unsigned char)scan->text.data[scan->at] : 0;
+}
+
+static void copy_blanks(Scan *scan, Buffer *out) {
+    while (is_blank((char)peek(scan)))
+        buffer_add_byte(out, scan->text.data[scan->at++]);
+}
+
+static bool copy_word(Scan *scan, const char *word, Buffer *out) {
+    copy_blanks(scan, out);
+    if (!scan_word(scan, word))
+        return false;
+    buffer_add_text(out, word);
+    return true;
+}
+
+static bool skip_digits(Scan *scan) {
+    size_t start = scan->at;
+    while (isdigit(peek(scan)))
+        scan->at++;
+    return scan->at > start;
+}
+
+/* The copy_ functions that return a number give the value's types, or 0 if it is malformed. */
+static unsigned copy_number(Scan *scan, Buffer *out) {
+    size_t start = scan->at, written = out->length;
+    scan_word(scan, "-");
+    if (!(scan_word(scan, "0") || skip_digits(scan)) ||
+        (scan_word(scan, ".") && !skip_digits(scan)))
+        return 0;
+    if (scan_word(scan, "e") || scan_word(scan, "E")) {
+        if (!scan_word(scan, "+"))
+            scan_word(scan, "-");
+        if (!skip_digits(scan))
+            return 0;
+    }
+    buffer_add(out, scan->text.data + start, scan->at - start);
+    double number = strtod(out->data + written, NULL);
+    return TYPE_NUMBER | (number == floor(number) ? TYPE_INTEGER : 0);
+}
+
+static bool copy_escape(Scan *scan, Buffer *out) {
+    char letter;
+    if (!scan_byte(scan, &letter) || !letter || !strchr("\"\\/bfnrtu'", letter))
+        return false;
+    if (letter != '\'')
+        buffer_add_byte(out, '\\');
+    buffer_add_byte(out, letter);
+    for (int i = 0; letter == 'u' && i < 4; i++) {
+        if (!isxdigit(peek(scan)))
+            return false;
+        buffer_add_byte(out, scan->text.data[scan->at++]);
+    }
+    return true;
+}
+
+static unsigned copy_string(Scan *scan, Buffer *out) {
+    char quote, byte;
+    if (!scan_byte(scan, &quote) || (quote != '"' && quote != '\''))
+        return 0;
+    buffer_add_byte(out, '"');
+    while (scan_byte(scan, &byte)) {
+        if (byte == quote) {
+            buffer_add_byte(out, '"');
+            return TYPE_STRING;
+        }
+        if (byte != '\\')
+            text_add_escaped(out, byte);
+        else if (!copy_escape(scan, out))
+            break;
+    }
+    return 0;
+}
+
+static unsigned copy_literal(Scan *scan, Buffer *out) {
+    for (size_t i = 0; i < COUNT_OF(literals); i++) {
+        size_t length = strlen(literals[i].word);
+        if (scan->text.length - scan->at >= length &&
+            strncasecmp(scan->text.data + scan->at, literals[i].word, length) == 0) {
+            scan->at += length;
+            buffer_add_text(out, literals[i].json);
+            return literals[i].type;
+        }
+    }
+    return 0;
+}
+
+static unsigned copy_value(Scan *scan, int depth, Buffer *out);
+
+/* After the opening bracket. */
+static unsigned copy_members(Scan *scan, ValueType type, int depth, Buffer *out) {
+    const char *closer = type == TYPE_OBJECT ? "}" : "]";
+    if (copy_word(scan, closer, out))
+        return type;
+    do {
+        copy_blanks(scan, out);
+        if (type == TYPE_OBJECT && !(copy_string(scan, out) && copy_word(scan, ":", out)))
+            return 0;
+        if (!copy_value(scan, depth + 1, out))
+            return 0;
+        size_t start = scan->at;
+        if (scan_token(scan, ",") && scan_token(scan, closer)) {
+            buffer_add_text(out, closer);
+            return type;
+        }
+        scan_back(scan, start);
+    } while (copy_word(scan, ",", out));
+    return copy_word(scan, closer, out) ? type : 0;
+}
+
+static unsigned copy_value(Scan *scan, int depth, Buffer *out) {
+    if (depth > MAX_NESTING)
+        return 0;
+    if (copy_word(scan, "{", out))
+        return copy_members(scan, TYPE_OBJECT, depth, out);
+    if (copy_word(scan, "[", out))
+        return copy_members(scan, TYPE_ARRAY, depth, out);
+    int first = peek(scan);
+    if (first == '-' || isdigit(first))
+        return copy_number(scan, out);
+    return isalpha(first) ? copy_literal(scan, out) : copy_string(scan, out);
+}
+
+bool value_convert(Span text, unsigned types, Buffer *out) {
+    Scan scan = {.text = trimmed(text), .ended = true};
+    size_t written = out->length;
+    if (copy_value(&scan, 0, out) & types & ~(unsigned)TYPE_STRING && scan.at == scan.text.length)
+        return true;
+    buffer_truncate(out, written);
+    return false;
+}
+
+bool value_may_convert(Span start, unsigned types) {
+    if (!(types & ~(unsigned)TYPE_STRING))
+        return false;
+    start = trimmed(start);
+    if (!start.length)
+        return true;
+    for (size_t i = 0; i < COUNT_OF(literals); i++)
+        if (types & literals[i].type && start.length <= strlen(literals[i].word) &&
+            strncasecmp(start.data, literals[i].word, start.length) == 0)
+            return true;
+    unsigned char first = (unsigned char)start.data[0];
+    if (first == '-' || isdigit(first))
+        return types & (TYPE_INTEGER | TYPE_NUMBER);
+    return (first == '{' && types & TYPE_OBJECT) || (first == '[' && types & TYPE_ARRAY);
+}

@@ -1,0 +1,22 @@
+#include "request.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+void request_free(Request *request) {
+    buffer_free(&request->prompt);
+    ids_free(&request->ids);
+    for (int i = 0; i < request->stops.count; i++)
+        buffer_free(&request->stops.items[i]);
+    json_object_put(request->tools);
+    *request = (Request){0};
+}
+
+void fault_format(Fault *fault, FaultKind kind, const char *format, ...) {
+    fault->kind = kind;
+    fault->field[0] = '\0';
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(fault->error.text, sizeof fault->error.text, format, arguments);
+    va_end(arguments);
+}

@@ -1,0 +1,37 @@
+/* Takes each request through the services:
+ *
+ *   Encode -> Acquire -> PrefillJob -> Publish -> DecodeJob -> Publish, with release
+ *
+ * A lease has room for only so much of a reply. A longer reply, or one whose worker has died, goes
+ * round again from Acquire, with the prompt and the reply so far as its ids. */
+#pragma once
+
+#include "bus/bus.h"
+#include "roster.h"
+
+enum {
+    MAX_REQUESTS = 256,        /* running and waiting together */
+    LEASE_REPLY_TOKENS = 2048, /* so that no request reserves a whole context that it won't use */
+};
+
+typedef struct Scheduler Scheduler;
+
+/* The roster must outlive it. */
+Scheduler *scheduler_new(Roster *roster);
+void scheduler_free(Scheduler *scheduler);
+
+/* Takes over what `request` holds. Events may arrive before this returns. */
+void scheduler_submit(Scheduler *scheduler, Request *request, EventHandler *handler,
+                      void *listener);
+
+/* The listener has gone, and gets no more events. */
+void scheduler_cancel(Scheduler *scheduler, const void *listener);
+
+/* Any message from another service. */
+void scheduler_receive(Scheduler *scheduler, const Message *message);
+
+/* Looks for services that have died, and resumes or fails their requests. Call it on a timer. */
+void scheduler_check(Scheduler *scheduler);
+
+/* For when the gateway stops. */
+void scheduler_fail_all(Scheduler *scheduler);

@@ -1,0 +1,44 @@
+#include "vocabulary.h"
+
+#include "base/memory.h"
+
+bool vocabulary_load(Vocabulary *vocabulary, const VocabularyInfo *info, Span payload,
+                     Error *error) {
+    size_t count = (size_t)MAX(info->count, 0), table = (count + 1) * sizeof(uint32_t) + count;
+    if (!count || payload.length < table)
+        return error_set(error, "the vocabulary is truncated");
+    uint32_t *offsets = xmemdup(payload.data, payload.length);
+    bool sound = offsets[count] <= payload.length - table;
+    for (size_t i = 0; i < count; i++)
+        sound &= offsets[i] <= offsets[i + 1];
+    if (!sound) {
+        free(offsets);
+        return error_set(error, "the vocabulary's offsets lie outside it");
+    }
+    vocabulary_free(vocabulary);
+    vocabulary->info = *info;
+    vocabulary->offsets = offsets;
+    vocabulary->special = (const uint8_t *)(offsets + count + 1);
+    vocabulary->bytes = (const char *)offsets + table;
+    return true;
+}
+
+void vocabulary_free(Vocabulary *vocabulary) {
+    free(vocabulary->offsets);
+    *vocabulary = (Vocabulary){0};
+}
+
+bool vocabulary_is_stop(const Vocabulary *vocabulary, int32_t id) {
+    for (int i = 0; i < vocabulary->info.stop_tokens_count; i++)
+        if (id == vocabulary->info.stop_tokens[i])
+            return true;
+    return false;
+}
+
+Span vocabulary_text(const Vocabulary *vocabulary, int32_t id) {
+    if (id < 0 || id >= vocabulary->info.count || vocabulary->special[id] ||
+        vocabulary_is_stop(vocabulary, id))
+        return (Span){"", 0};
+    const uint32_t *offsets = vocabulary->offsets + id;
+    return (Span){vocabulary->bytes + offsets[0], offsets[1] - offsets[0]};
+}
