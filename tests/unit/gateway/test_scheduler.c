@@ -1,0 +1,389 @@
+/* The test plays the other four services. */
+#include "base/memory.h"
+#include "base/version.h"
+#include "services/gateway/scheduler.h"
+#include "tests/unit/unit.h"
+
+enum { TOKENIZER = 1, CACHE, PREFILL, DECODE, PREFILL_2, DECODE_2, PEERS };
+enum { CONTEXT = 5000, EOS = 128, VOCABULARY = 129, BATCH = 2 }; /* below EOS, id = byte */
+
+typedef struct {
+    uint64_t peer;
+    Envelope envelope;
+    IdList ids;
+} Sent;
+
+typedef struct {
+    Buffer content;
+    bool accepted, finished, failed;
+    Finish finish;
+    Usage usage;
+    Fault fault;
+    int sent_before_end;
+} Client;
+
+static Roster roster;
+static Scheduler *scheduler;
+static Sent sent[MAX_REQUESTS + 8];
+static int sent_count, read_count;
+static bool dead[PEERS];
+static Client clients[MAX_REQUESTS + 1], *const client = clients;
+
+static bool record(void *context, uint64_t peer, const Envelope *envelope, const void *payload,
+                   size_t bytes) {
+    (void)context;
+    if (dead[peer])
+        return false;
+    REQUIRE(sent_count < (int)COUNT_OF(sent));
+    Sent *entry = &sent[sent_count++];
+    *entry = (Sent){.peer = peer, .envelope = *envelope};
+    ids_add(&entry->ids, payload, bytes / sizeof(int32_t));
+    return true;
+}
+
+static bool is_alive(void *context, Role role, uint64_t peer) {
+    (void)context, (void)role;
+    return !dead[peer];
+}
+
+static void on_event(void *listener, const Event *event) {
+    Client *receiver = listener;
+    ck_assert(!receiver->finished && !receiver->failed);
+    receiver->accepted |= event->kind == EVENT_ACCEPTED;
+    receiver->sent_before_end = sent_count;
+    for (size_t i = 0; event->pieces && i < event->pieces->count; i++)
+        buffer_add_text(&receiver->content, event->pieces->items[i].text.data);
+    if (event->kind == EVENT_FINISHED) {
+        receiver->finished = true;
+        receiver->finish = event->finish;
+        receiver->usage = *event->usage;
+    } else if (event->kind == EVENT_FAILED) {
+        receiver->failed = true;
+        receiver->fault = *event->fault;
+    }
+}
+
+#define EXPECT(peer, body) expect(peer, Envelope_##body##_tag)
+#define ANSWER(to, body, ...)                                                                      \
+    deliver((to)->peer, &(Envelope){.request = (to)->envelope.request,                             \
+                                    .which_body = Envelope_##body##_tag,                           \
+                                    .body = {__VA_ARGS__}})
+
+static const Sent *expect(uint64_t peer, pb_size_t body) {
+    ck_assert_int_lt(read_count, sent_count);
+    const Sent *next = &sent[read_count++];
+    ck_assert_int_eq(next->envelope.which_body, body);
+    ck_assert_uint_eq(next->peer, peer);
+    return next;
+}
+
+static void expect_silence(void) {
+    ck_assert_int_eq(read_count, sent_count);
+}
+
+static void expect_release(const Sent *job, size_t ids, bool slot_is_current) {
+    const Sent *publish = EXPECT(CACHE, publish);
+    ck_assert_uint_eq(publish->envelope.request, job->envelope.request);
+    ck_assert(publish->envelope.publish.release);
+    ck_assert_int_eq(publish->envelope.publish.slot_is_current, slot_is_current);
+    ck_assert_uint_eq(publish->ids.count, ids);
+}
+
+static void deliver(uint64_t peer, const Envelope *envelope) {
+    scheduler_receive(scheduler, &(Message){.peer = peer, .envelope = envelope});
+}
+
+static void join_as(uint64_t peer, Role role, const char *version) {
+    Envelope envelope = {
+        .which_body = Envelope_hello_tag,
+        .hello = {.role = role, .max_batch = BATCH, .model = {"cpu", CONTEXT, 2 * VOCABULARY}}};
+    snprintf(envelope.hello.version, sizeof envelope.hello.version, "%s", version);
+    deliver(peer, &envelope);
+}
+
+static void join(uint64_t peer, Role role) {
+    join_as(peer, role, coppice_version);
+}
+
+static void send_vocabulary(size_t missing_bytes) {
+    struct {
+        uint32_t offsets[VOCABULARY + 1];
+        char special[VOCABULARY], bytes[VOCABULARY];
+    } __attribute__((packed)) table = {0};
+    for (int id = 0; id < VOCABULARY; id++)
+        table.offsets[id + 1] = (uint32_t)id + 1, table.bytes[id] = (char)id;
+    Envelope envelope = {
+        .which_body = Envelope_vocabulary_tag,
+        .vocabulary = {.count = VOCABULARY, .stop_tokens_count = 1, .stop_tokens = {EOS}}};
+    scheduler_receive(scheduler,
+                      &(Message){TOKENIZER, &envelope, &table, sizeof table - missing_bytes});
+}
+
+static void start_alone(int decode_workers) {
+    log_configure("gateway", LOG_ERROR);
+    roster_init(&roster, &(Transport){record, is_alive, NULL},
+                &(Options){.prefill_workers = 1, .decode_workers = decode_workers});
+    scheduler = scheduler_new(&roster);
+}
+
+static void start(void) {
+    start_alone(1);
+    join(TOKENIZER, ROLE_TOKENIZER);
+    EXPECT(TOKENIZER, ask_vocabulary);
+    send_vocabulary(0);
+    join(CACHE, ROLE_CACHE);
+    join(PREFILL, ROLE_PREFILL);
+    join(DECODE, ROLE_DECODE);
+}
+
+static void submit(Client *sender, int prompt_length, int max_tokens, const char *stop) {
+    Request request = {.kind = PROMPT_IDS, .max_tokens = max_tokens};
+    for (int i = 0; i < prompt_length; i++)
+        ids_push(&request.ids, 'p');
+    if (stop)
+        buffer_add_text(&request.stops.items[request.stops.count++], stop);
+    scheduler_submit(scheduler, &request, on_event, sender);
+}
+
+static const Sent *reach_prefill(uint64_t worker, int cached) {
+    const Sent *acquire = EXPECT(CACHE, acquire);
+    ANSWER(acquire, lease, .cached = cached, .capacity = acquire->envelope.acquire.capacity);
+    return EXPECT(worker, prefill_job);
+}
+
+static const Sent *reach_decode(uint64_t worker, int cached) {
+    const Sent *job = reach_prefill(PREFILL, cached);
+    ANSWER(job, prefill_done, (int)job->ids.count, true);
+    const Sent *publish = EXPECT(CACHE, publish);
+    ck_assert(!publish->envelope.publish.release);
+    ck_assert_uint_eq(publish->ids.count, job->ids.count);
+    return EXPECT(worker, decode_job);
+}
+
+static void generate(const Sent *job, const char *text) {
+    Envelope envelope = {.request = job->envelope.request,
+                         .which_body = Envelope_generated_tag,
+                         .generated = {.rounds = 1, .drafted = 3, .accepted = 2}};
+    for (; *text; text++)
+        envelope.generated.tokens[envelope.generated.tokens_count++] = (unsigned char)*text;
+    deliver(job->peer, &envelope);
+}
+
+TEST(readiness_needs_every_service_and_the_vocabulary) {
+    Fault fault;
+    start_alone(2);
+    join(TOKENIZER, ROLE_TOKENIZER);
+    join(CACHE, ROLE_CACHE);
+    join_as(PREFILL, ROLE_PREFILL, "0.0.0-other");
+    join(DECODE, ROLE_DECODE);
+    send_vocabulary(1);
+    ck_assert(!roster_is_ready(&roster, false, &fault));
+    assert_contains(fault.error.text, "waiting for: tokenizer, prefill.");
+    send_vocabulary(0);
+    join(PREFILL_2, ROLE_PREFILL);
+    ck_assert(roster_is_ready(&roster, false, &fault));
+    ck_assert(!roster_is_ready(&roster, true, &fault));
+    join(DECODE_2, ROLE_DECODE);
+    ck_assert(roster_is_ready(&roster, true, &fault));
+    dead[DECODE] = true;
+    scheduler_check(scheduler);
+    join(DECODE, ROLE_DECODE); /* a heartbeat that was still on its way */
+    ck_assert(!roster_is_ready(&roster, true, &fault));
+}
+
+TEST(a_request_visits_each_service_and_publishes_before_it_ends) {
+    start();
+    Request request = {.kind = PROMPT_CHAT, .max_tokens = 50};
+    scheduler_submit(scheduler, &request, on_event, client);
+    const Sent *encode = EXPECT(TOKENIZER, encode);
+    ck_assert(encode->envelope.encode.chat && !client->accepted);
+    Envelope encoded = {.request = encode->envelope.request,
+                        .which_body = Envelope_encoded_tag,
+                        .encoded = {.snapshot_positions_count = 1, .snapshot_positions = {2}}};
+    scheduler_receive(scheduler, &(Message){TOKENIZER, &encoded, (int32_t[]){1, 2, 3}, 12});
+    ck_assert(client->accepted);
+    ck_assert_int_eq(sent[read_count].envelope.acquire.capacity, 53);
+    ck_assert_int_eq(sent[read_count].envelope.acquire.snapshot_positions[0], 2);
+
+    const Sent *job = reach_decode(DECODE, 1);
+    const DecodeJob *decode = &job->envelope.decode_job;
+    ck_assert(decode->prompt_length == 3 && decode->max_tokens == 50);
+    ck_assert(decode->vocab_limit == VOCABULARY && decode->stop_tokens_count == 1);
+    generate(job, "h");
+    generate(job, "i\x80");
+    ANSWER(job, decode_done, DECODE_STOPPED, 5);
+    expect_release(job, 5, true);
+    ck_assert_int_eq(client->sent_before_end, sent_count);
+    ck_assert(client->finished && client->finish == FINISH_STOP);
+    ck_assert_str_eq(client->content.data, "hi");
+    ck_assert(client->usage.cached_tokens == 1 && client->usage.reply_tokens == 3);
+    ck_assert(client->usage.drafted == 6 && client->usage.accepted == 4);
+}
+
+TEST(a_prompt_must_leave_room_and_the_reply_is_clamped_to_it) {
+    start();
+    submit(&clients[1], CONTEXT, 1, NULL);
+    ck_assert(!clients[1].accepted && clients[1].fault.kind == FAULT_CONTEXT);
+    expect_silence();
+    submit(client, CONTEXT - 1, 32000, NULL);
+    const Sent *job = reach_decode(DECODE, 0);
+    ck_assert_int_eq(job->envelope.decode_job.max_tokens, 1);
+    generate(job, "x");
+    ANSWER(job, decode_done, DECODE_LENGTH, CONTEXT - 1);
+    ck_assert(client->finished && client->finish == FINISH_LENGTH);
+}
+
+TEST(a_long_reply_goes_on_under_a_new_lease) {
+    start();
+    submit(client, 10, LEASE_REPLY_TOKENS + 2, NULL);
+    const Sent *first = reach_decode(DECODE, 4);
+    ck_assert_int_eq(first->envelope.decode_job.max_tokens, LEASE_REPLY_TOKENS);
+    for (int i = 0; i < LEASE_REPLY_TOKENS / 8; i++)
+        generate(first, "12345678");
+    ANSWER(first, decode_done, DECODE_LENGTH, LEASE_REPLY_TOKENS + 9);
+    expect_release(first, LEASE_REPLY_TOKENS + 9, true);
+
+    const Sent *second = reach_decode(DECODE, LEASE_REPLY_TOKENS + 9);
+    ck_assert_uint_ne(second->envelope.request, first->envelope.request);
+    ck_assert_uint_eq(second->ids.count, LEASE_REPLY_TOKENS + 10);
+    ck_assert_int_eq(second->envelope.decode_job.prompt_length, 10);
+    ck_assert_int_eq(second->envelope.decode_job.max_tokens, 2);
+    generate(second, "ab");
+    ANSWER(second, decode_done, DECODE_LENGTH, LEASE_REPLY_TOKENS + 11);
+    ck_assert(client->finished && client->finish == FINISH_LENGTH);
+    ck_assert_uint_eq(client->content.length, LEASE_REPLY_TOKENS + 2);
+    ck_assert_int_eq(client->usage.cached_tokens, 4);
+}
+
+TEST(a_stop_string_holds_the_lease_until_the_worker_is_done) {
+    start();
+    submit(client, 10, 0, "FIN");
+    const Sent *job = reach_decode(DECODE, 0);
+    generate(job, "42 F");
+    generate(job, "IN m");
+    EXPECT(DECODE, cancel);
+    generate(job, "ore");
+    expect_silence();
+    ANSWER(job, decode_done, DECODE_CANCELLED, 20);
+    expect_release(job, 20, true);
+    ck_assert(client->finished && client->finish == FINISH_STOP);
+    ck_assert_str_eq(client->content.data, "42 ");
+    ck_assert_int_eq(client->usage.reply_tokens, 6);
+}
+
+TEST(leaving_the_queue_cancels_that_request_alone) {
+    start();
+    submit(client, 10, 0, NULL);
+    const Sent *running = reach_decode(DECODE, 0);
+    submit(&clients[1], 10, 0, NULL);
+    const Sent *waiting = EXPECT(CACHE, acquire);
+    scheduler_cancel(scheduler, &clients[1]);
+    expect_release(waiting, 0, false);
+    ANSWER(waiting, lease, .capacity = 99); /* crosses the release */
+    expect_silence();
+    generate(running, "ok");
+    ck_assert_str_eq(client->content.data, "ok");
+}
+
+TEST_EACH(leaving_during_prefill_keeps_what_was_computed, 2) {
+    int computed = _i ? 10 : 6;
+    start();
+    submit(client, 10, 0, NULL);
+    const Sent *job = reach_prefill(PREFILL, 0);
+    scheduler_cancel(scheduler, client);
+    EXPECT(PREFILL, cancel);
+    expect_silence();
+    ANSWER(job, prefill_done, computed, true);
+    expect_release(job, (size_t)computed, true);
+    expect_silence();
+    ck_assert(!client->finished && !client->failed);
+}
+
+TEST(a_failure_ends_one_request_and_frees_its_lease) {
+    start();
+    submit(client, 10, 0, NULL);
+    const Sent *job = reach_decode(DECODE, 0);
+    submit(&clients[1], 10, 0, NULL);
+    reach_decode(DECODE, 0);
+    ANSWER(job, failure, false, "no luck");
+    expect_release(job, 0, false);
+    ck_assert(client->failed && client->fault.kind == FAULT_INTERNAL && !clients[1].failed);
+    assert_contains(client->fault.error.text, "decode service failed: no luck");
+}
+
+TEST(decode_fills_a_batch_and_prefill_spreads_out) {
+    static const uint64_t workers[] = {DECODE, DECODE, DECODE_2, DECODE_2, DECODE, DECODE_2};
+    start();
+    join(PREFILL_2, ROLE_PREFILL);
+    join(DECODE_2, ROLE_DECODE);
+    for (size_t i = 0; i < COUNT_OF(workers); i++) {
+        submit(&clients[i], 10, 0, NULL);
+        reach_decode(workers[i], 0);
+    }
+    for (int i = 0; i < 4; i++) {
+        submit(&clients[10 + i], 10, 0, NULL);
+        reach_prefill(i % 2 ? PREFILL_2 : PREFILL, 0);
+    }
+}
+
+TEST(a_full_queue_refuses_until_there_is_room) {
+    start();
+    for (int i = 0; i <= MAX_REQUESTS; i++)
+        submit(&clients[i], 1, 0, NULL);
+    Client *last = &clients[MAX_REQUESTS];
+    ck_assert(!last[-1].failed && last->failed && last->fault.kind == FAULT_BUSY);
+    scheduler_cancel(scheduler, client);
+    *last = (Client){0};
+    submit(last, 1, 0, NULL);
+    ck_assert(last->accepted);
+}
+
+TEST(a_dead_workers_request_resumes_on_another) {
+    start();
+    join(DECODE_2, ROLE_DECODE);
+    submit(client, 10, 4, NULL);
+    const Sent *first = reach_decode(DECODE, 0);
+    generate(first, "ab");
+    dead[DECODE] = true;
+    scheduler_check(scheduler);
+    expect_release(first, 0, false);
+    generate(first, "late");
+    const Sent *second = reach_decode(DECODE_2, 8);
+    ck_assert(second->ids.count == 12 && second->envelope.decode_job.max_tokens == 2);
+    generate(second, "cd");
+    ANSWER(second, decode_done, DECODE_LENGTH, 13);
+    ck_assert_str_eq(client->content.data, "abcd");
+}
+
+TEST(a_request_fails_when_its_last_worker_is_dead) {
+    start();
+    submit(client, 10, 0, NULL);
+    const Sent *acquire = EXPECT(CACHE, acquire);
+    dead[PREFILL] = true;
+    ANSWER(acquire, lease, .capacity = 99);
+    scheduler_check(scheduler);
+    expect_release(acquire, 0, false);
+    ck_assert(client->failed && client->fault.kind == FAULT_UNAVAILABLE);
+    assert_contains(client->fault.error.text, "prefill");
+}
+
+TEST(a_dead_tokenizer_spares_running_requests) {
+    start();
+    submit(client, 10, 0, NULL);
+    reach_decode(DECODE, 0);
+    scheduler_submit(scheduler, &(Request){.kind = PROMPT_TEXT}, on_event, &clients[1]);
+    dead[TOKENIZER] = true;
+    scheduler_check(scheduler);
+    ck_assert(!client->failed && clients[1].failed);
+}
+
+TEST(a_dead_cache_takes_its_leases_and_workers_with_it) {
+    start();
+    submit(client, 10, 0, NULL);
+    reach_decode(DECODE, 0);
+    dead[CACHE] = true;
+    scheduler_check(scheduler);
+    EXPECT(DECODE, cancel);
+    assert_contains(client->fault.error.text, "cache");
+    ck_assert_ptr_null(roster_first(&roster, ROLE_DECODE));
+}

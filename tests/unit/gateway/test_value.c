@@ -1,0 +1,79 @@
+#include "base/memory.h"
+#include "services/gateway/reply/schema.h"
+#include "services/gateway/reply/value.h"
+#include "tests/unit/unit.h"
+
+static const struct {
+    const char *text;
+    unsigned types;
+    const char *json; /* NULL: it stays a string */
+} values[] = {
+    {" -12 ", TYPE_INTEGER, "-12"},
+    {"123456789012345678901234567890", TYPE_INTEGER, "123456789012345678901234567890"},
+    {"2.0", TYPE_INTEGER, "2.0"},
+    {"2.5", TYPE_INTEGER, NULL},
+    {"1.50e-07", TYPE_NUMBER, "1.50e-07"},
+    {"007", TYPE_INTEGER, NULL},
+    {"1.", TYPE_NUMBER, NULL},
+    {"NaN", TYPE_NUMBER, NULL},
+    {"", TYPE_NUMBER | TYPE_NULL, NULL},
+    {"FALSE", TYPE_BOOLEAN, "false"},
+    {"1", TYPE_BOOLEAN, NULL},
+    {"null", TYPE_OBJECT, NULL},
+    {"\"quoted\"", TYPE_STRING | TYPE_NULL, NULL},
+    {"[1]", TYPE_OBJECT, NULL},
+    {"[1] [2]", TYPE_ARRAY, NULL},
+    {"[1,,]", TYPE_ARRAY, NULL},
+    {"{1: 2}", TYPE_OBJECT, NULL},
+    {"[\"\\q\"]", TYPE_ARRAY, NULL},
+    {"[\"\\u12\"]", TYPE_ARRAY, NULL},
+    {"[ \"\\u00e9\\n\", \"a\nb\" ]", TYPE_ARRAY, "[ \"\\u00e9\\n\", \"a\\nb\" ]"},
+    {"{'it\\'s': ['\"', True, None,],}", TYPE_OBJECT, "{\"it's\": [\"\\\"\", true, null]}"},
+};
+
+TEST_EACH(text_converts_only_to_a_type_that_it_fits, COUNT_OF(values)) {
+    Buffer out = {0};
+    buffer_add_byte(&out, ':');
+    Span text = span_of_text(values[_i].text);
+    ck_assert_int_eq(value_convert(text, values[_i].types, &out), values[_i].json != NULL);
+    ck_assert_str_eq(out.data + 1, values[_i].json ? values[_i].json : "");
+    for (size_t length = 0; values[_i].json && length <= text.length; length++)
+        ck_assert(value_may_convert((Span){text.data, length}, values[_i].types));
+    buffer_free(&out);
+}
+
+TEST(endless_nesting_stays_a_string) {
+    Buffer text = {0}, out = {0};
+    memset(buffer_extend(&text, 1 << 20), '[', 1 << 20);
+    ck_assert(!value_convert(span_of(&text), TYPE_ARRAY, &out));
+    buffer_free(&text);
+    buffer_free(&out);
+}
+
+static const struct {
+    const char *schema;
+    unsigned types; /* of the parameter "p" */
+} schemas[] = {
+    {"{'properties': {'p': {'type': ['integer', 'null']}}}", TYPE_INTEGER | TYPE_NULL},
+    {"{'properties': {'p': {'type': 'boolean', 'nullable': true}}}", TYPE_BOOLEAN | TYPE_NULL},
+    {"{'properties': {'p': {'enum': [1, 'a']}}}", TYPE_INTEGER | TYPE_STRING},
+    {"{'properties': {'p': {'oneOf': [{'const': null}, {'items': {}}]}}}", TYPE_NULL | TYPE_ARRAY},
+    {"{'properties': {'p': {'type': 'float'}}}", TYPE_NUMBER},
+    {"{'properties': {'p': {'allOf': [{'$ref': '#/d/a~1b'}]}}, 'd': {'a/b': {'type': 'array'}}}",
+     TYPE_ARRAY},
+    {"{'$ref': '#/d', 'd': {'properties': {'p': {'$ref': '#/d'}}}}", TYPE_OBJECT},
+    {"{'additionalProperties': {'type': 'number'}}", TYPE_NUMBER},
+    {"{'properties': {'p': {'$ref': '#/missing'}}}", 0},
+    {"{'properties': {'p': {'type': 7, 'enum': 7, 'anyOf': [null, 7], '$ref': 7}}}", 0},
+    {"{'anyOf': [{'$ref': '#'}, {'$ref': '#'}, {'$ref': '#'}, {'$ref': '#'}, {'$ref': '#'}]}", 0},
+    {"null", 0},
+};
+
+TEST_EACH(types_are_found_behind_any_indirection, COUNT_OF(schemas)) {
+    char *text = xasprintf("{'parameters': %s}", schemas[_i].schema);
+    json_object *function = json_tokener_parse(text);
+    ck_assert_ptr_nonnull(function);
+    ck_assert_uint_eq(schema_find_parameter(function, span_of_text("p")).types, schemas[_i].types);
+    json_object_put(function);
+    free(text);
+}
