@@ -1,0 +1,159 @@
+#include "base/threads.h"
+
+#include <limits.h>
+#include <linux/futex.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdalign.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/file.h"
+#include "base/memory.h"
+
+/* Long enough to bridge the gaps inside a forward pass. */
+static const double SPIN_MS = 0.2;
+
+struct Threads {
+    /* The job. It changes only while no task is unfinished, so whoever holds a task may read it. */
+    Task *task;
+    void *context;
+    int task_count;
+
+    int count;
+    pthread_t *ids;
+    atomic_int started, sleepers, wakeups;
+    atomic_bool stopping;
+    alignas(64) atomic_int unclaimed;
+    alignas(64) atomic_int unfinished;
+};
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+enum { FLUSH_SUBNORMALS = 0x8040 };
+#define get_float_mode() _mm_getcsr()
+#define set_float_mode(mode) _mm_setcsr(mode)
+#define relax() _mm_pause()
+#else /* Arm cores take subnormals at full speed */
+enum { FLUSH_SUBNORMALS = 0 };
+#define get_float_mode() 0u
+#define set_float_mode(mode) ((void)(mode))
+#define relax() __asm__ volatile("yield")
+#endif
+
+/* Any thread may take any task, so one that the kernel has descheduled holds up at most its own. */
+static void run_tasks(Threads *threads, int thread) {
+    int left = atomic_load(&threads->unclaimed);
+    while (left > 0) {
+        if (!atomic_compare_exchange_weak(&threads->unclaimed, &left, left - 1))
+            continue;
+        threads->task(threads->context, threads->task_count - left, thread);
+        atomic_fetch_sub(&threads->unfinished, 1);
+        left = atomic_load(&threads->unclaimed);
+    }
+}
+
+static bool has_news(Threads *threads) {
+    return atomic_load(&threads->unclaimed) > 0 || atomic_load(&threads->stopping);
+}
+
+static void wait_for_news(Threads *threads) {
+    for (double until = clock_ms() + SPIN_MS; clock_ms() < until; relax())
+        if (has_news(threads))
+            return;
+    int seen = atomic_load(&threads->wakeups);
+    atomic_fetch_add(&threads->sleepers, 1);
+    if (!has_news(threads))
+        syscall(SYS_futex, &threads->wakeups, FUTEX_WAIT_PRIVATE, seen, NULL, NULL, 0);
+    atomic_fetch_sub(&threads->sleepers, 1);
+}
+
+static void wake_sleepers(Threads *threads) {
+    if (atomic_load(&threads->sleepers) > 0) {
+        atomic_fetch_add(&threads->wakeups, 1);
+        syscall(SYS_futex, &threads->wakeups, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+    }
+}
+
+static void *work(void *argument) {
+    Threads *threads = argument;
+    int thread = atomic_fetch_add(&threads->started, 1) + 1;
+    set_float_mode(get_float_mode() | FLUSH_SUBNORMALS);
+    while (!atomic_load(&threads->stopping)) {
+        run_tasks(threads, thread);
+        wait_for_news(threads);
+    }
+    return NULL;
+}
+
+/* The cores in the affinity mask, within a container's CPU quota. */
+static int usable_cores(void) {
+    cpu_set_t cores;
+    long count = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+    Buffer limit = {0};
+    Error ignored;
+    if (file_read_text("/sys/fs/cgroup/cpu.max", &limit, &ignored)) {
+        char *rest;
+        long quota = strtol(limit.data, &rest, 10), period = strtol(rest, NULL, 10);
+        if (quota > 0 && period > 0)
+            count = MIN(count, CEIL_DIV(quota, period));
+    }
+    buffer_free(&limit);
+    return (int)count;
+}
+
+Threads *threads_new(int count) {
+    Threads *threads = xaligned(sizeof *threads);
+    *threads = (Threads){.count = count > 0 ? count : usable_cores()};
+    threads->ids = xcalloc(threads->count, sizeof *threads->ids);
+    sigset_t all, previous; /* signals go to the main thread */
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    for (int i = 1; i < threads->count; i++)
+        if (pthread_create(&threads->ids[i], NULL, work, threads) != 0)
+            threads->count = i;
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    return threads;
+}
+
+int threads_count(const Threads *threads) {
+    return threads->count;
+}
+
+void threads_run(Threads *threads, int task_count, Task *task, void *context) {
+    unsigned mode = get_float_mode();
+    set_float_mode(mode | FLUSH_SUBNORMALS);
+    if (task_count == 1) {
+        task(context, 0, 0);
+    } else {
+        threads->task = task;
+        threads->context = context;
+        threads->task_count = task_count;
+        atomic_store(&threads->unfinished, task_count);
+        atomic_store(&threads->unclaimed, task_count);
+        wake_sleepers(threads);
+        run_tasks(threads, 0);
+        for (unsigned spins = 1; atomic_load(&threads->unfinished) > 0; spins++) {
+            relax();
+            if (spins % 1024 == 0)
+                sched_yield();
+        }
+    }
+    set_float_mode(mode);
+}
+
+void threads_free(Threads *threads) {
+    if (!threads)
+        return;
+    atomic_store(&threads->stopping, true);
+    wake_sleepers(threads);
+    for (int i = 1; i < threads->count; i++)
+        pthread_join(threads->ids[i], NULL);
+    free(threads->ids);
+    free(threads);
+}

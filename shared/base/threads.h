@@ -1,0 +1,17 @@
+/* A pool that runs numbered tasks. Its threads spin briefly between jobs, then sleep. */
+#pragma once
+
+typedef struct Threads Threads;
+
+/* `thread` is below threads_count(), and no two tasks run under one at once. Tasks run with
+ * subnormal floats flushed to zero, which would otherwise stall x86 cores. */
+typedef void Task(void *context, int task, int thread);
+
+/* `count` includes the calling thread; 0 takes one for each core that the process may use. */
+Threads *threads_new(int count);
+int threads_count(const Threads *threads);
+
+/* Returns when all tasks are done. One caller at a time. */
+void threads_run(Threads *threads, int task_count, Task *task, void *context);
+
+void threads_free(Threads *threads);

@@ -1,0 +1,321 @@
+/* Paged attention. A query's result is the merge, in order, of its partial results over segments
+ * that are fixed by position. That order is the same however rows and segments are shared out, and
+ * a tree's row sees its ancestors at their positions, exactly as it would once they are committed.
+ */
+#include <string.h>
+
+#include "base/memory.h"
+#include "cpu/internal.h"
+
+/* Rows of one sequence, with the query heads of one KV head. */
+typedef struct {
+    const Sequence *sequence;
+    int kv_head, first_row, rows, segments;
+} Unit;
+
+typedef struct {
+    Cpu *cpu;
+    const AttentionOp *op;
+    int group;         /* query heads per KV head */
+    size_t query_size; /* in the input, with the gate */
+    size_t input_stride;
+    float *queries; /* [kv_heads][rows][group][head_dim] */
+    Unit *units;
+    int unit_count, most_queries, most_segments;
+    float *partials; /* when segments are tasks of their own: [units][most_segments] */
+} Attention;
+
+enum { MAX_PARTIAL_FLOATS = MAX_QUERIES * (MAX_HEAD_DIM + 2) };
+
+typedef struct {
+    SegmentScratch segment;
+    float total[MAX_PARTIAL_FLOATS], next[MAX_PARTIAL_FLOATS];
+    uint16_t path_pages[2][2 * PAGE_TOKENS * MAX_HEAD_DIM];
+} Private;
+
+/* A KV head's keys in one page; its values follow. */
+static char *head_block(const KvPool *kv, const int32_t *pages, int layer, int kv_head, int entry) {
+    return (char *)kv->pages + pages[entry / PAGE_TOKENS] * kv_page_bytes(kv) +
+           (size_t)(layer * kv->kv_heads + kv_head) * 2 * kv_block_bytes(kv);
+}
+
+/* Where one entry's key and value lie; each is a plain row when its stride is the least. */
+typedef struct {
+    char *key, *value;
+    size_t key_stride, value_stride; /* in elements: between dimensions, and between pieces */
+} Entry;
+
+static size_t element_bytes(const KvPool *kv) {
+    return kv->type == KV_F16 ? 2 : 1;
+}
+
+static Entry entry_in(const KvPool *kv, char *block, int entry) {
+    size_t at = entry % PAGE_TOKENS * element_bytes(kv);
+    return (Entry){block + at, block + kv_block_bytes(kv) + at * PIECE, PAGE_TOKENS,
+                   (size_t)PAGE_TOKENS * PIECE};
+}
+
+static void copy_entry(const KvPool *kv, Entry to, Entry from) {
+    size_t size = element_bytes(kv), dim = kv->head_dim;
+    for (size_t i = 0; size == 1 && i < dim; i++)
+        to.key[i * to.key_stride] = from.key[i * from.key_stride];
+    for (size_t i = 0; size == 2 && i < dim; i++)
+        memcpy(to.key + 2 * i * to.key_stride, from.key + 2 * i * from.key_stride, 2);
+    for (size_t i = 0; i < dim / PIECE; i++)
+        memcpy(to.value + i * to.value_stride * size, from.value + i * from.value_stride * size,
+               PIECE * size);
+}
+
+static const int32_t *pages_of(const Batch *batch, const Sequence *sequence) {
+    return batch->pages + sequence->first_page;
+}
+
+static float *queries_of(const Attention *job, int kv_head, int row) {
+    return job->queries +
+           ((size_t)kv_head * job->op->batch->row_count + row) * job->group * job->op->kv.head_dim;
+}
+
+/* The widening of FP8 shrinks keys and values by this. */
+static float shrink_of(const KvPool *kv) {
+    return kv->type == KV_FP8 ? E4M3_SHRINK : 1;
+}
+
+typedef struct {
+    float cosines[MAX_HEAD_DIM / 2], sines[MAX_HEAD_DIM / 2];
+} Rotation;
+
+static void norm_and_rotate(const Attention *job, const float *head, const float *weight,
+                            const Rotation *rotation, float *out) {
+    const AttentionOp *op = job->op;
+    if (weight)
+        cpu_rms_norm(job->cpu->kernels, head, weight, op->kv.head_dim, op->epsilon, out);
+    else
+        memcpy(out, head, op->kv.head_dim * sizeof *out);
+    for (int i = 0, half = op->rotary_dim / 2; i < half; i++) {
+        float a = out[i], b = out[i + half];
+        out[i] = a * rotation->cosines[i] - b * rotation->sines[i];
+        out[i + half] = b * rotation->cosines[i] + a * rotation->sines[i];
+    }
+}
+
+/* Stores a row's keys and values, and readies its queries. */
+static void prepare_row(void *context, int r, int thread) {
+    (void)thread;
+    const Attention *job = context;
+    const AttentionOp *op = job->op;
+    const Kernels *kernels = job->cpu->kernels;
+    const KvPool *kv = &op->kv;
+    const Row *row = &op->batch->rows[r];
+    const int32_t *pages = pages_of(op->batch, &op->batch->sequences[row->sequence]);
+    size_t dim = kv->head_dim;
+    const float *queries = op->input + r * job->input_stride;
+    const float *keys = queries + op->heads * job->query_size, *values = keys + kv->kv_heads * dim;
+
+    Rotation rotation;
+    for (int i = 0; i < op->rotary_dim / 2; i++)
+        sincosf((float)row->position * op->frequencies[i], &rotation.sines[i],
+                &rotation.cosines[i]);
+
+    for (int h = 0; h < kv->kv_heads; h++) {
+        float key[MAX_HEAD_DIM];
+        uint16_t key_codes[MAX_HEAD_DIM], value_codes[MAX_HEAD_DIM];
+        norm_and_rotate(job, keys + h * dim, op->k_norm, &rotation, key);
+        kernels->narrow_kv(kv->type, key, kv->head_dim, key_codes);
+        kernels->narrow_kv(kv->type, values + h * dim, kv->head_dim, value_codes);
+        copy_entry(kv, entry_in(kv, head_block(kv, pages, op->layer, h, row->entry), row->entry),
+                   (Entry){(char *)key_codes, (char *)value_codes, 1, PIECE});
+    }
+    for (int h = 0; op->output && h < op->heads; h++) {
+        float *query = queries_of(job, h / job->group, r) + h % job->group * dim;
+        norm_and_rotate(job, queries + h * job->query_size, op->q_norm, &rotation, query);
+        kernels->scale(query, shrink_of(kv) / sqrtf((float)dim), NULL, kv->head_dim, query);
+    }
+}
+
+static int visible_length(const Sequence *sequence, const Row *row) {
+    return sequence->is_tree ? sequence->past + __builtin_popcountll(row->ancestors)
+                             : row->entry + 1;
+}
+
+static size_t partial_floats(const Attention *job) {
+    return (size_t)job->most_queries * (job->op->kv.head_dim + 2);
+}
+
+/* A view of `memory`, from query `first` on. */
+static Partial partial_in(const Attention *job, float *memory, int first) {
+    size_t dim = job->op->kv.head_dim;
+    float *largest = memory + job->most_queries * dim + first;
+    return (Partial){memory + first * dim, largest, largest + job->most_queries};
+}
+
+/* Describes segment `index` for `rows` rows of the unit, as the pages hold it. */
+static void describe_segment(const Attention *job, const Unit *unit, int first_row, int rows,
+                             int index, Segment *segment) {
+    const AttentionOp *op = job->op;
+    int start = index * SEGMENT_TOKENS, end = 0;
+    segment->type = op->kv.type;
+    segment->head_dim = op->kv.head_dim;
+    segment->query_count = rows * job->group;
+    segment->queries = queries_of(job, unit->kv_head, first_row);
+    segment->first = index == 0 ? op->first_entry : 0;
+    for (int q = 0; q < segment->query_count; q++) {
+        int length = visible_length(unit->sequence, &op->batch->rows[first_row + q / job->group]);
+        segment->ends[q] = MIN(length - start, SEGMENT_TOKENS);
+        end = MAX(end, segment->ends[q]);
+    }
+    for (int at = 0; at < end; at += PAGE_TOKENS)
+        segment->blocks[at / PAGE_TOKENS] = head_block(&op->kv, pages_of(op->batch, unit->sequence),
+                                                       op->layer, unit->kv_head, start + at);
+}
+
+/* Swaps pages of the segment for private copies, in which the row's ancestors are in place. */
+static void place_ancestors(const Attention *job, const Unit *unit, const Row *row, int index,
+                            Segment *segment, Private *private) {
+    const AttentionOp *op = job->op;
+    const KvPool *kv = &op->kv;
+    int past = unit->sequence->past, position = past;
+    for (uint64_t rest = row->ancestors; rest; rest &= rest - 1, position++) {
+        int entry = past + __builtin_ctzll(rest);
+        if (entry == position || position / SEGMENT_TOKENS != index)
+            continue;
+        const void **block = &segment->blocks[position % SEGMENT_TOKENS / PAGE_TOKENS];
+        char *copy = (char *)private->path_pages[position / PAGE_TOKENS - past / PAGE_TOKENS];
+        if (*block != copy)
+            *block = memcpy(copy, *block, 2 * kv_block_bytes(kv));
+        char *source =
+            head_block(kv, pages_of(op->batch, unit->sequence), op->layer, unit->kv_head, entry);
+        copy_entry(kv, entry_in(kv, copy, position), entry_in(kv, source, entry));
+    }
+}
+
+static void attend_segment(const Attention *job, const Unit *unit, int index, Private *private,
+                           float *out) {
+    const Sequence *sequence = unit->sequence;
+    bool rows_differ = sequence->is_tree && (index + 1) * SEGMENT_TOKENS > sequence->past;
+    int rows = rows_differ ? 1 : unit->rows;
+    for (int r = 0; r < unit->rows; r += rows) {
+        Segment segment;
+        describe_segment(job, unit, unit->first_row + r, rows, index, &segment);
+        if (rows_differ)
+            place_ancestors(job, unit, &job->op->batch->rows[unit->first_row + r], index, &segment,
+                            private);
+        Partial partial = partial_in(job, out, r * job->group);
+        job->cpu->kernels->attend(&segment, &private->segment, &partial);
+    }
+}
+
+static Private *private_of(const Attention *job, int thread) {
+    return scratch_reserve(&job->cpu->private[thread], sizeof(Private));
+}
+
+static float *stored_partial(const Attention *job, int unit, int index) {
+    return job->partials + ((size_t)unit * job->most_segments + index) * partial_floats(job);
+}
+
+static void segment_task(void *context, int task, int thread) {
+    const Attention *job = context;
+    int unit = task / job->most_segments, index = task % job->most_segments;
+    if (index < job->units[unit].segments)
+        attend_segment(job, &job->units[unit], index, private_of(job, thread),
+                       stored_partial(job, unit, index));
+}
+
+static void unit_task(void *context, int task, int thread) {
+    const Attention *job = context;
+    const AttentionOp *op = job->op;
+    const Kernels *kernels = job->cpu->kernels;
+    const Unit *unit = &job->units[task];
+    Private *private = private_of(job, thread);
+    int queries = unit->rows * job->group, dim = op->kv.head_dim;
+
+    Partial total = partial_in(job, private->total, 0);
+    memset(private->total, 0, partial_floats(job) * sizeof(float));
+    for (int q = 0; q < queries; q++)
+        total.largest[q] = -INFINITY;
+    for (int index = 0; index < unit->segments; index++) {
+        if (!job->partials)
+            attend_segment(job, unit, index, private, private->next);
+        Partial next =
+            partial_in(job, job->partials ? stored_partial(job, task, index) : private->next, 0);
+        kernels->merge(&total, &next, queries, dim);
+    }
+
+    for (int q = 0; q < queries; q++) {
+        size_t row = unit->first_row + q / job->group;
+        size_t head = unit->kv_head * job->group + q % job->group;
+        float *out = op->output + (row * op->heads + head) * dim;
+        kernels->scale(total.sums + (size_t)q * dim, shrink_of(&op->kv) / total.total[q], NULL, dim,
+                       out);
+        if (op->gated)
+            kernels->gate(out, op->input + row * job->input_stride + head * job->query_size + dim,
+                          false, dim);
+    }
+}
+
+static void list_units(Attention *job) {
+    const Batch *batch = job->op->batch;
+    int kv_heads = job->op->kv.kv_heads;
+    job->units =
+        scratch_reserve(&job->cpu->tasks, (size_t)batch->row_count * kv_heads * sizeof(Unit));
+    for (int s = 0; s < batch->sequence_count; s++) {
+        const Sequence *sequence = &batch->sequences[s];
+        int parts = CEIL_DIV(sequence->row_count, MAX_QUERIES / job->group);
+        for (int part = parts - 1; part >= 0; part--) { /* the longest first */
+            int first = sequence->first_row + part * sequence->row_count / parts;
+            int end = sequence->first_row + (part + 1) * sequence->row_count / parts, length = 0;
+            for (int r = first; r < end; r++)
+                length = MAX(length, visible_length(sequence, &batch->rows[r]));
+            Unit unit = {sequence, 0, first, end - first, CEIL_DIV(length, SEGMENT_TOKENS)};
+            for (; unit.kv_head < kv_heads; unit.kv_head++)
+                job->units[job->unit_count++] = unit;
+            job->most_queries = MAX(job->most_queries, unit.rows * job->group);
+            job->most_segments = MAX(job->most_segments, unit.segments);
+        }
+    }
+}
+
+void cpu_attention(Backend *self, const AttentionOp *op) {
+    Cpu *cpu = (Cpu *)self;
+    size_t dim = op->kv.head_dim;
+    Attention job = {.cpu = cpu,
+                     .op = op,
+                     .group = op->heads / op->kv.kv_heads,
+                     .query_size = op->gated ? 2 * dim : dim};
+    job.input_stride = op->heads * job.query_size + 2 * dim * op->kv.kv_heads;
+    job.queries =
+        scratch_reserve(&cpu->rows, dim * op->heads * op->batch->row_count * sizeof(float));
+    cpu_for_rows(cpu, op->batch->row_count, job.input_stride, prepare_row, &job);
+    if (!op->output)
+        return;
+
+    list_units(&job);
+    int threads = threads_count(cpu->threads);
+    bool units_share_evenly = job.unit_count % threads == 0 || job.unit_count >= 4 * threads;
+    if (!units_share_evenly && job.most_segments > 1) {
+        int tasks = job.unit_count * job.most_segments;
+        job.partials =
+            scratch_reserve(&cpu->partials, tasks * partial_floats(&job) * sizeof(float));
+        threads_run(cpu->threads, tasks, segment_task, &job);
+    }
+    threads_run(cpu->threads, job.unit_count, unit_task, &job);
+}
+
+static void commit_layer(void *context, int layer, int thread) {
+    (void)thread;
+    const CommitOp *op = context;
+    const KvPool *kv = &op->kv;
+    for (int s = 0; s < op->batch->sequence_count; s++) {
+        const int32_t *pages = pages_of(op->batch, &op->batch->sequences[s]);
+        for (int i = 0; i < op->paths[s].length; i++) {
+            const Row *row = &op->batch->rows[op->paths[s].rows[i]];
+            int to = row->position, from = row->entry;
+            for (int h = 0; to != from && h < kv->kv_heads; h++)
+                copy_entry(kv, entry_in(kv, head_block(kv, pages, layer, h, to), to),
+                           entry_in(kv, head_block(kv, pages, layer, h, from), from));
+        }
+    }
+}
+
+void cpu_commit_kv(Cpu *cpu, const CommitOp *op) {
+    threads_run(cpu->threads, op->kv_layers, commit_layer, (void *)op);
+}

@@ -1,0 +1,138 @@
+#include "cpu/cpu.h"
+
+#include <string.h>
+
+#include "backend/host.h"
+#include "base/memory.h"
+#include "cpu/internal.h"
+
+enum { ROW_TASK_FLOATS = 16384 }; /* less work than this isn't worth waking a thread for */
+
+static const Kernels *const kernel_sets[] = {
+#if defined(__x86_64__)
+    &kernels_avx512vnni, &kernels_avx512, &kernels_avx2,
+#endif
+    &kernels_portable};
+
+static const Kernels *supported_kernels(int index) {
+    for (size_t i = 0; i < COUNT_OF(kernel_sets); i++)
+        if (kernel_sets[i]->is_supported() && index-- == 0)
+            return kernel_sets[i];
+    return NULL;
+}
+
+const char *cpu_kernel_names(int index) {
+    const Kernels *kernels = supported_kernels(index);
+    return kernels ? kernels->name : NULL;
+}
+
+void *scratch_reserve(Scratch *scratch, size_t bytes) {
+    if (bytes > scratch->bytes) {
+        free(scratch->data);
+        scratch->bytes = bytes + bytes / 4;
+        scratch->data = xaligned(scratch->bytes);
+    }
+    return scratch->data;
+}
+
+typedef struct {
+    RowTask *task;
+    void *context;
+    int rows, rows_per_task;
+} RowJob;
+
+static void run_rows(void *context, int task, int thread) {
+    const RowJob *job = context;
+    int first = task * job->rows_per_task;
+    for (int row = first; row < MIN(first + job->rows_per_task, job->rows); row++)
+        job->task(job->context, row, thread);
+}
+
+void cpu_for_rows(Cpu *cpu, int rows, size_t floats_per_row, RowTask *task, void *context) {
+    RowJob job = {task, context, rows, (int)CEIL_DIV(ROW_TASK_FLOATS, floats_per_row)};
+    threads_run(cpu->threads, CEIL_DIV(rows, job.rows_per_task), run_rows, &job);
+}
+
+typedef struct {
+    const Kernels *kernels;
+    const void *op;
+} SimpleJob;
+
+static void norm_row(void *context, int row, int thread) {
+    (void)thread;
+    const SimpleJob *job = context;
+    const NormOp *op = job->op;
+    const float *input = op->input + (size_t)(op->gather ? op->gather[row] : row) * op->width;
+    float *output = op->output + (size_t)row * op->output_stride;
+    if (op->weight)
+        cpu_rms_norm(job->kernels, input, op->weight, op->width, op->epsilon, output);
+    else
+        memcpy(output, input, op->width * sizeof *input);
+}
+
+static void norm(Backend *self, const NormOp *op) {
+    Cpu *cpu = (Cpu *)self;
+    cpu_for_rows(cpu, op->rows, op->width, norm_row, &(SimpleJob){cpu->kernels, op});
+}
+
+static void top_k_row(void *context, int row, int thread) {
+    (void)thread;
+    const SimpleJob *job = context;
+    const TopKOp *op = job->op;
+    job->kernels->top_k(op->logits + (size_t)row * op->stride, op->limit, op->k,
+                        op->output + (size_t)row * op->k);
+}
+
+static void top_k(Backend *self, const TopKOp *op) {
+    Cpu *cpu = (Cpu *)self;
+    cpu_for_rows(cpu, op->rows, op->limit, top_k_row, &(SimpleJob){cpu->kernels, op});
+}
+
+static void commit(Backend *self, const CommitOp *op) {
+    cpu_commit_kv((Cpu *)self, op);
+    cpu_commit_states((Cpu *)self, op);
+}
+
+static void close_backend(Backend *self) {
+    Cpu *cpu = (Cpu *)self;
+    for (int i = 0; i < threads_count(cpu->threads); i++)
+        free(cpu->private[i].data);
+    free(cpu->private);
+    free(cpu->rows.data);
+    free(cpu->tasks.data);
+    free(cpu->partials.data);
+    threads_free(cpu->threads);
+    free(cpu);
+}
+
+Backend *cpu_backend_open(const char *name, int threads, Error *error) {
+    const Kernels *kernels = supported_kernels(0);
+    for (int i = 1; kernels && strcmp(name, "auto") != 0 && strcmp(name, kernels->name) != 0; i++)
+        kernels = supported_kernels(i);
+    if (!kernels) {
+        error_format(error, "this CPU has no '%s' kernels; its best are '%s'", name,
+                     cpu_kernel_names(0));
+        return NULL;
+    }
+    Cpu *cpu = xcalloc(1, sizeof *cpu);
+    cpu->kernels = kernels;
+    cpu->threads = threads_new(threads);
+    cpu->private = xcalloc(threads_count(cpu->threads), sizeof *cpu->private);
+    cpu->backend = (Backend){.name = "cpu",
+                             .close = close_backend,
+                             .matrix_bytes = cpu_matrix_bytes,
+                             .write_band = cpu_write_band,
+                             .trail_row_bytes = cpu_trail_row_bytes,
+                             .embed = cpu_embed,
+                             .norm = norm,
+                             .linear = cpu_linear,
+                             .attention = cpu_attention,
+                             .delta = cpu_delta,
+                             .commit = commit,
+                             .top_k = top_k};
+    host_backend_init(&cpu->backend);
+    snprintf(cpu->backend.description, sizeof cpu->backend.description, "%s kernels, %d thread%s",
+             kernels->name, threads_count(cpu->threads),
+             threads_count(cpu->threads) == 1 ? "" : "s");
+    return &cpu->backend;
+}

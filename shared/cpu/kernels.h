@@ -1,0 +1,114 @@
+/* The inner loops of the CPU backend. They are written once, in kernels/, and compiled for each
+ * instruction set by the isa_*.c files. Each sums in one fixed order, whatever else is in the call.
+ */
+#pragma once
+
+#include "backend/ops.h"
+
+/* Matrices are cut into tiles of TILE_ROWS rows, padded to a pair of tiles. A vector's lanes are
+ * rows of the tile, so products need no sums across lanes. A tile is a run of blocks, each of
+ * BLOCK_COLUMNS columns; an NVFP4 tile starts with its rows' FP32 scales. */
+enum {
+    TILE_ROWS = GATE_GROUP,
+    BLOCK_COLUMNS = MATRIX_COLUMN_UNIT,
+    GROUP_ROWS = 32, /* activation rows that share one unpacking of the weights */
+    NVFP4_BIAS = 12, /* weights are multiplied as unsigned bytes: 2 * code + 12 ... */
+    Q8_BIAS = 128,   /* ... or code + 128 */
+};
+
+typedef struct {
+    uint8_t codes[4][TILE_ROWS][4]; /* [j][row][b]: column 4j + b low, column 16 + 4j + b high */
+    uint8_t scales[2][TILE_ROWS];   /* E4M3 */
+} Nvfp4Block;
+
+typedef struct {
+    uint8_t codes[8][TILE_ROWS][4]; /* [j][row][b]: column 4j + b, biased */
+    uint16_t scales[TILE_ROWS];     /* F16 */
+} Q8Block;
+
+/* A block of floats is [BLOCK_COLUMNS][TILE_ROWS]. */
+
+/* One block of one activation row. For float weights it is BLOCK_COLUMNS floats instead. */
+typedef struct {
+    int8_t codes[BLOCK_COLUMNS];
+    int32_t offsets[2]; /* -bias * the sum of each half, which undoes the weights' bias */
+    float scale;
+} QuantBlock;
+
+typedef float TileSums[GROUP_ROWS][TILE_ROWS];
+
+/* Attention works on segments of the context, fixed by position, and on square pieces of a page:
+ * keys are stored [head_dim][PAGE_TOKENS], values [head_dim / PIECE][PAGE_TOKENS][PIECE]. */
+enum {
+    PIECE = PAGE_TOKENS,
+    SEGMENT_PAGES = 4,
+    SEGMENT_TOKENS = SEGMENT_PAGES * PAGE_TOKENS,
+    MAX_QUERIES = 96,  /* in one call */
+    E4M3_SHRINK = 256, /* FP8 is widened by way of F16's bits, which divides it by this */
+};
+
+/* Softmax attention over some of the context, before the division by `total`. */
+typedef struct {
+    float *sums;    /* [queries][head_dim] */
+    float *largest; /* [queries]: the score that the weights are relative to; -inf for none */
+    float *total;   /* [queries] */
+} Partial;
+
+typedef struct {
+    KvType type;
+    int head_dim, query_count;
+    const float *queries;              /* [query_count][head_dim], scaled */
+    const void *blocks[SEGMENT_PAGES]; /* each page's keys, which its values follow */
+    int first;                         /* a query sees the segment's positions [first, end) */
+    int ends[MAX_QUERIES];
+} Segment;
+
+typedef struct {
+    float scores[MAX_QUERIES][SEGMENT_TOKENS];
+    float piece[PIECE][PIECE];
+} SegmentScratch;
+
+/* A DeltaNet head's value columns evolve independently. Its state is stored in strips, each of
+ * which stays in the L1 cache over a whole chunk. */
+enum { STRIP_COLUMNS = 32, HEAD_STRIPS = DELTA_DIM / STRIP_COLUMNS };
+
+typedef struct {
+    float cells[DELTA_DIM][STRIP_COLUMNS]; /* [key][value] */
+} Strip;
+
+typedef struct {
+    const float *q, *k; /* [DELTA_DIM] */
+    const float *v;     /* [STRIP_COLUMNS] */
+    float decay, beta;
+} DeltaToken;
+
+/* Counts are multiples of 16 unless said otherwise. */
+typedef struct {
+    const char *name;
+    bool (*is_supported)(void);
+
+    float (*sum_of_squares)(const float *x, int count);
+    /* out = x * factor * weight; `weight` may be NULL, and `out` may be `x`. */
+    void (*scale)(const float *x, float factor, const float *weight, int count, float *out);
+    /* x *= sigmoid(gate), or silu(gate) */
+    void (*gate)(float *x, const float *gate, bool silu, int count);
+    void (*top_k)(const float *logits, int any_count, int k, Candidate *best);
+
+    /* Writes a row's blocks `stride` apart. */
+    void (*quantize)(const float *x, int blocks, int bias, QuantBlock *out, int stride);
+    /* sums[r] = tile * row r. The activations are [blocks][rows]. */
+    void (*product)(Format format, const void *tile, int blocks, const void *activations, int rows,
+                    TileSums sums);
+
+    void (*narrow_kv)(KvType type, const float *x, int count, void *out);
+    void (*attend)(const Segment *segment, SegmentScratch *scratch, const Partial *out);
+    void (*merge)(const Partial *into, const Partial *next, int queries, int head_dim);
+
+    /* out = silu(sum of inputs[tap] * weights[tap]), with weights [CONV_TAPS][count] */
+    void (*convolve)(const float *const inputs[CONV_TAPS], const float *weights, int count,
+                     float *out);
+    /* One token. `to` may be `from`. */
+    void (*delta_step)(const DeltaToken *token, const Strip *from, Strip *to, float *out);
+} Kernels;
+
+extern const Kernels kernels_avx512vnni, kernels_avx512, kernels_avx2, kernels_portable;

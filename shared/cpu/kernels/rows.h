@@ -1,0 +1,80 @@
+/* Work on single rows: exponentials, norms, gates and top-k. */
+#pragma once
+
+#include "cpu/kernels/vector.h"
+
+/* e^x within 2e-7 relative; exactly 0 below -87, so that a score of -inf has no weight. */
+INLINE Floats exponential(Floats x) {
+    const Floats rounder = splat(0x1.8p23f);
+    Ints underflows = x < -87.0f;
+    x = -larger(-larger(x, splat(-87)), splat(-88));
+    Floats shifted = fused(x, splat(1.44269504f), rounder), n = shifted - rounder;
+    Floats r = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), x)); /* x - n ln 2 */
+    Floats series = splat(1.0f / 5040);
+    static const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    UNROLL for (size_t i = 0; i < COUNT_OF(terms); i++) series = fused(series, r, splat(terms[i]));
+    Floats two_to_n = (Floats)(((Words)shifted + 127) << 23);
+    return (Floats)((Ints)(series * two_to_n) & ~underflows);
+}
+
+INLINE Floats sigmoid(Floats x) {
+    return 1.0f / (1.0f + exponential(-x));
+}
+
+KERNEL float sum_of_squares(const float *x, int count) {
+    Floats sum = {0};
+    for (int i = 0; i < count; i += LANES)
+        sum = fused(load(x + i), load(x + i), sum);
+    return lane_sum(sum);
+}
+
+KERNEL void scale_row(const float *x, float factor, const float *weight, int count, float *out) {
+    for (int i = 0; i < count; i += LANES)
+        store(out + i, load(x + i) * factor * (weight ? load(weight + i) : splat(1)));
+}
+
+KERNEL void gate_row(float *x, const float *gate, bool silu, int count) {
+    for (int i = 0; i < count; i += LANES) {
+        Floats g = load(gate + i);
+        store(x + i, load(x + i) * (silu ? g * sigmoid(g) : sigmoid(g)));
+    }
+}
+
+/* Inserts into the `count` best so far, after its equals; best[count] is overwritten. */
+static inline void insert_candidate(Candidate *best, int count, int token, float logit) {
+    for (; count > 0 && logit > best[count - 1].logit; count--)
+        best[count] = best[count - 1];
+    best[count] = (Candidate){.token = token, .logit = logit};
+}
+
+KERNEL void top_k_row(const float *logits, int count, int k, Candidate *best) {
+    enum { RUN = 128 }; /* most runs hold nothing better than the k-th, and are skipped whole */
+    for (int i = 0; i < k; i++)
+        insert_candidate(best, i, i, logits[i]);
+    for (int start = k; start < count; start += RUN) {
+        if (start + RUN <= count) {
+            Floats largest = load(logits + start);
+            UNROLL for (int i = LANES; i < RUN; i += LANES) largest =
+                larger(largest, load(logits + start + i));
+            if (lane_max(largest) <= best[k - 1].logit)
+                continue;
+        }
+        for (int i = start; i < MIN(start + RUN, count); i++)
+            if (logits[i] > best[k - 1].logit)
+                insert_candidate(best, k - 1, i, logits[i]);
+    }
+
+    float top = best[0].logit;
+    double total = 0;
+    int i = 0;
+    for (; i + RUN <= count; i += RUN) {
+        Floats sum = {0};
+        for (int j = i; j < i + RUN; j += LANES)
+            sum += exponential(load(logits + j) - top);
+        total += lane_sum(sum);
+    }
+    for (; i < count; i++)
+        total += expf(logits[i] - top);
+    for (int rank = 0; rank < k; rank++)
+        best[rank].probability = (float)(expf(best[rank].logit - top) / total);
+}
