@@ -1,0 +1,22 @@
+/* A model's dimensions and flags, from config.json. */
+#pragma once
+
+#include "backend/ops.h"
+#include "base/error.h"
+
+enum { MAX_LAYERS = 128 };
+
+typedef struct {
+    char type[16]; /* qwen3_5, qwen3, qwen2 or llama */
+    int vocab, hidden, intermediate, layers, max_positions;
+    int heads, kv_heads, head_dim, rotary_dim;
+    int key_heads, value_heads; /* of Gated DeltaNet; 0 in a dense model */
+    bool is_delta[MAX_LAYERS];  /* else the layer has attention */
+    bool gated_attention, qk_norm, qkv_bias, tied_embeddings;
+    bool norm_adds_one; /* norms multiply by 1 + weight */
+    float epsilon;
+    float frequencies[MAX_HEAD_DIM / 2]; /* of RoPE */
+} ModelConfig;
+
+/* Refuses, by name, whatever the forward pass would get wrong. */
+bool config_read(const char *folder, ModelConfig *config, Error *error);

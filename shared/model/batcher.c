@@ -1,0 +1,97 @@
+#include "model/batcher.h"
+
+#include "base/memory.h"
+
+enum { MAX_PAGES = (MAX_CONTEXT + MAX_TREE_NODES) / PAGE_TOKENS }; /* of one sequence */
+
+void batcher_init(Batcher *batcher, Workspace *workspace, int max_rows, int max_sequences) {
+    size_t bytes =
+        max_rows * sizeof(Row) + max_sequences * (sizeof(Sequence) + MAX_PAGES * sizeof(int32_t));
+    *batcher = (Batcher){.backend = workspace->backend,
+                         .max_rows = max_rows,
+                         .max_sequences = max_sequences,
+                         .rows = xcalloc(max_rows, sizeof(Row)),
+                         .sequences = xcalloc(max_sequences, sizeof(Sequence)),
+                         .page_tables = xcalloc(max_sequences, sizeof(int32_t *)),
+                         .device = workspace_add(workspace, bytes, 1)};
+}
+
+void batcher_free(Batcher *batcher) {
+    free(batcher->rows);
+    free(batcher->sequences);
+    free(batcher->page_tables);
+    ids_free(&batcher->pages);
+    buffer_free(&batcher->staging);
+}
+
+void batcher_begin(Batcher *batcher) {
+    batcher->batch = (Batch){0};
+}
+
+Sequence *batcher_add_sequence(Batcher *batcher, const int32_t *pages, int past, int slot,
+                               bool is_tree) {
+    Batch *batch = &batcher->batch;
+    REQUIRE(batch->sequence_count < batcher->max_sequences);
+    batcher->page_tables[batch->sequence_count] = pages;
+    Sequence *sequence = &batcher->sequences[batch->sequence_count++];
+    *sequence = (Sequence){.first_row = batch->row_count,
+                           .past = past,
+                           .is_tree = is_tree,
+                           .source_slot = slot,
+                           .slot = slot};
+    batch->has_tree |= is_tree;
+    return sequence;
+}
+
+void batcher_add_row(Batcher *batcher, int32_t token, int parent) {
+    Batch *batch = &batcher->batch;
+    Sequence *sequence = &batcher->sequences[batch->sequence_count - 1];
+    int index = sequence->row_count++;
+    REQUIRE(batch->row_count < batcher->max_rows);
+    REQUIRE(sequence->is_tree ? parent < index && index < MAX_TREE_NODES : parent == index - 1);
+
+    Row row = {.token = token,
+               .sequence = batch->sequence_count - 1,
+               .position = sequence->past,
+               .entry = sequence->past + index,
+               .parent = NO_PARENT,
+               .ancestors = sequence->is_tree ? 1ULL << index : 0};
+    if (parent != NO_PARENT) {
+        row.parent = sequence->first_row + parent;
+        row.position = batcher->rows[row.parent].position + 1;
+        row.ancestors |= batcher->rows[row.parent].ancestors;
+    }
+    batcher->rows[batch->row_count++] = row;
+    batch->max_rows = MAX(batch->max_rows, sequence->row_count);
+    batch->max_entries = MAX(batch->max_entries, row.entry + 1);
+}
+
+void batcher_add_chain(Batcher *batcher, const int32_t *tokens, int count) {
+    for (int i = 0; i < count; i++)
+        batcher_add_row(batcher, tokens[i], i - 1);
+}
+
+static const void *stage(Batcher *batcher, const void *data, size_t bytes) {
+    const char *on_device = batcher->device + batcher->staging.length;
+    buffer_add(&batcher->staging, data, bytes);
+    return on_device;
+}
+
+const Batch *batcher_send(Batcher *batcher) {
+    Batch *batch = &batcher->batch;
+    batcher->pages.count = 0;
+    for (int s = 0; s < batch->sequence_count; s++) {
+        Sequence *sequence = &batcher->sequences[s];
+        int pages = CEIL_DIV(sequence->past + sequence->row_count, PAGE_TOKENS);
+        REQUIRE(pages <= MAX_PAGES);
+        sequence->first_page = (int32_t)batcher->pages.count;
+        ids_add(&batcher->pages, batcher->page_tables[s], pages);
+    }
+    buffer_truncate(&batcher->staging, 0);
+    batch->rows = stage(batcher, batcher->rows, batch->row_count * sizeof(Row));
+    batch->sequences = stage(batcher, batcher->sequences, batch->sequence_count * sizeof(Sequence));
+    batch->pages = stage(batcher, batcher->pages.ids, batcher->pages.count * sizeof(int32_t));
+    batcher->backend->write(batcher->backend, batcher->device, batcher->staging.data,
+                            batcher->staging.length);
+    return batch;
+}

@@ -1,0 +1,47 @@
+#include "model/device.h"
+
+#include <dlfcn.h>
+#include <string.h>
+
+#include "base/file.h"
+#include "base/memory.h"
+#include "base/version.h"
+#include "cpu/cpu.h"
+
+/* The driver's control node on a PC, on an Orin, and under WSL with NVIDIA's library. */
+static bool machine_has_gpu(void) {
+    return file_exists("/dev/nvidiactl") || file_exists("/dev/nvgpu") ||
+           file_exists("/dev/nvhost-gpu") || file_exists("/usr/lib/wsl/lib/libcuda.so.1");
+}
+
+static Backend *open_library(const char *path, Error *error) {
+    if (!file_exists(path)) {
+        error_format(error, "%s is missing; install the CUDA toolkit and run `make` again", path);
+        return NULL;
+    }
+    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL); /* never closed: CUDA has exit handlers */
+    void *entry = library ? dlsym(library, CUDA_BACKEND_ENTRY) : NULL;
+    if (!entry) {
+        error_format(error, "%s; check that CUDA's libraries are on the library path", dlerror());
+        return NULL;
+    }
+    return ((CudaBackendOpen *)entry)(coppice_version, error);
+}
+
+static Backend *open_cuda(const Options *options, Error *error) {
+    const char *given = options->cuda_library;
+    char *path = given ? xasprintf("%s%s", strchr(given, '/') ? "" : "./", given)
+                       : file_beside_program("../lib/libcoppice-cuda.so");
+    Backend *backend = open_library(path, error);
+    free(path);
+    return backend;
+}
+
+Backend *device_open(BackendChoice choice, const Options *options, Error *error) {
+    if (choice == BACKEND_CPU || (choice == BACKEND_AUTO && !machine_has_gpu()))
+        return cpu_backend_open(options->cpu_kernels, options->threads, error);
+    Backend *backend = open_cuda(options, error);
+    if (!backend)
+        error_prepend(error, "can't use the GPU (--backend cpu does without it)");
+    return backend;
+}

@@ -1,0 +1,172 @@
+#include "model/forward.h"
+
+#include "base/memory.h"
+
+void forward_init(Forward *forward, const Model *model, Workspace *workspace, int max_rows,
+                  int max_tree_rows) {
+    const ModelPlan *plan = &model->plan;
+    const ModelConfig *config = &plan->config;
+    int projected = MAX(config->intermediate, 2 * config->hidden), mixed = 0;
+    for (int i = 0; i <= config->layers; i++) {
+        const LayerPlan *layer = i < config->layers ? &plan->layers[i] : &plan->mtp.layer;
+        projected = MAX(projected, layer->mixer_in.rows);
+        mixed = MAX(mixed, layer->mixer_out.columns);
+    }
+    StatePool states = model_states(model);
+    size_t column = max_rows * sizeof(float), trail_rows = (size_t)states.layers * max_tree_rows;
+    *forward = (Forward){.model = model, .max_rows = max_rows, .trail.rows = max_tree_rows};
+    forward->residual = workspace_add(workspace, config->hidden, column);
+    forward->projected = workspace_add(workspace, projected, column);
+    forward->mixed = workspace_add(workspace, mixed, column);
+    forward->gates = workspace_add(workspace, config->value_heads, 2 * column);
+    forward->trail.data =
+        workspace_add(workspace, trail_rows, model->backend->trail_row_bytes(&states));
+}
+
+/* NULL for a weight that the model lacks. */
+static void *data_of(const Forward *f, Weight weight) {
+    return weight.rows ? (char *)f->model->pools[POOL_WEIGHTS].base + weight.offset : NULL;
+}
+
+static Matrix matrix_of(const Forward *f, Weight weight) {
+    return (Matrix){weight.format, weight.rows, weight.columns, data_of(f, weight)};
+}
+
+static void linear(const Forward *f, Weight weight, int rows, LinearOp op) {
+    op.matrix = matrix_of(f, weight);
+    op.rows = rows;
+    op.epsilon = f->model->plan.config.epsilon;
+    f->model->backend->linear(f->model->backend, &op);
+}
+
+/* Of hidden vectors; the output is dense unless `op` gives a stride. */
+static void norm(const Forward *f, int rows, NormOp op) {
+    op.rows = rows;
+    op.width = f->model->plan.config.hidden;
+    op.output_stride = op.output_stride ? op.output_stride : op.width;
+    op.epsilon = f->model->plan.config.epsilon;
+    f->model->backend->norm(f->model->backend, &op);
+}
+
+static void embed(const Forward *f, const Batch *batch) {
+    REQUIRE(batch->row_count <= f->max_rows);
+    EmbedOp op = {matrix_of(f, f->model->plan.embedding), batch, f->residual};
+    f->model->backend->embed(f->model->backend, &op);
+}
+
+static void project(const Forward *f, const LayerPlan *layer, int rows) {
+    linear(f, layer->mixer_in, rows,
+           (LinearOp){.input = f->residual,
+                      .norm = data_of(f, layer->mixer_norm),
+                      .bias = data_of(f, layer->mixer_bias),
+                      .output = f->projected});
+}
+
+static void attend(const Forward *f, const LayerPlan *layer, const Batch *batch, float *output) {
+    const ModelPlan *plan = &f->model->plan;
+    AttentionOp op = {.batch = batch,
+                      .kv = model_kv(f->model),
+                      .layer = layer->index,
+                      .heads = plan->config.heads,
+                      .input = f->projected,
+                      .gated = plan->config.gated_attention,
+                      .q_norm = data_of(f, layer->q_norm),
+                      .k_norm = data_of(f, layer->k_norm),
+                      .epsilon = plan->config.epsilon,
+                      .frequencies = data_of(f, plan->frequencies),
+                      .rotary_dim = plan->config.rotary_dim,
+                      .first_entry = layer == &plan->mtp.layer,
+                      .output = output};
+    f->model->backend->attention(f->model->backend, &op);
+}
+
+static void recur(const Forward *f, const LayerPlan *layer, const Batch *batch) {
+    REQUIRE(!batch->has_tree || batch->row_count <= f->trail.rows);
+    linear(f, layer->gates, batch->row_count,
+           (LinearOp){
+               .input = f->residual, .norm = data_of(f, layer->mixer_norm), .output = f->gates});
+    DeltaOp op = {.batch = batch,
+                  .states = model_states(f->model),
+                  .layer = layer->index,
+                  .input = f->projected,
+                  .gates = f->gates,
+                  .conv = data_of(f, layer->conv),
+                  .decay = data_of(f, layer->decay),
+                  .dt_bias = data_of(f, layer->dt_bias),
+                  .norm = data_of(f, layer->delta_norm),
+                  .epsilon = f->model->plan.config.epsilon,
+                  .trail = f->trail,
+                  .output = f->mixed};
+    f->model->backend->delta(f->model->backend, &op);
+}
+
+static void run_layer(const Forward *f, const LayerPlan *layer, const Batch *batch) {
+    int rows = batch->row_count;
+    project(f, layer, rows);
+    if (layer->is_delta)
+        recur(f, layer, batch);
+    else
+        attend(f, layer, batch, f->mixed);
+    linear(f, layer->mixer_out, rows,
+           (LinearOp){.input = f->mixed, .output = f->residual, .mode = LINEAR_ADD});
+
+    linear(f, layer->mlp_in, rows,
+           (LinearOp){.input = f->residual,
+                      .norm = data_of(f, layer->mlp_norm),
+                      .output = f->projected,
+                      .mode = LINEAR_SWIGLU});
+    linear(f, layer->mlp_out, rows,
+           (LinearOp){.input = f->projected, .output = f->residual, .mode = LINEAR_ADD});
+}
+
+void forward_target(const Forward *f, const Batch *batch, float *hidden) {
+    const ModelPlan *plan = &f->model->plan;
+    embed(f, batch);
+    for (int i = 0; i < plan->config.layers; i++)
+        run_layer(f, &plan->layers[i], batch);
+    norm(f, batch->row_count,
+         (NormOp){.input = f->residual, .weight = data_of(f, plan->norm), .output = hidden});
+}
+
+void forward_mtp(const Forward *f, const Batch *batch, const float *previous, const int32_t *gather,
+                 float *hidden) {
+    const MtpPlan *mtp = &f->model->plan.mtp;
+    int rows = batch->row_count, width = f->model->plan.config.hidden;
+    embed(f, batch);
+    norm(f, rows,
+         (NormOp){.input = f->residual,
+                  .weight = data_of(f, mtp->embedding_norm),
+                  .output = f->projected,
+                  .output_stride = 2 * width});
+    norm(f, rows,
+         (NormOp){.input = previous,
+                  .gather = gather,
+                  .weight = data_of(f, mtp->hidden_norm),
+                  .output = f->projected + width,
+                  .output_stride = 2 * width});
+    linear(f, mtp->fc, rows, (LinearOp){.input = f->projected, .output = f->residual});
+    if (!hidden) {
+        project(f, &mtp->layer, rows);
+        attend(f, &mtp->layer, batch, NULL);
+        return;
+    }
+    run_layer(f, &mtp->layer, batch);
+    norm(f, rows,
+         (NormOp){.input = f->residual, .weight = data_of(f, mtp->norm), .output = hidden});
+}
+
+void forward_logits(const Forward *f, const float *hidden, int rows, float *logits) {
+    linear(f, f->model->plan.head, rows, (LinearOp){.input = hidden, .output = logits});
+}
+
+void forward_commit(const Forward *f, const Batch *batch, const Path *paths) {
+    const Model *model = f->model;
+    CommitOp op = {
+        batch, paths, model_kv(model), model->plan.attention_layers, model_states(model), f->trail};
+    model->backend->commit(model->backend, &op);
+}
+
+void forward_gather(const Forward *f, const float *from, const int32_t *gather, int rows,
+                    float *to) {
+    norm(f, rows, (NormOp){.input = from, .gather = gather, .output = to});
+}

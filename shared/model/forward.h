@@ -1,0 +1,40 @@
+/* The forward pass, written once over backend.h. Every pointer is to device memory, and nothing
+ * here waits for the device. */
+#pragma once
+
+#include "model/model.h"
+#include "model/workspace.h"
+
+/* The activations of one pass. */
+typedef struct {
+    const Model *model;
+    int max_rows;
+    float *residual;  /* [rows][hidden] */
+    float *projected; /* a mixer's input, an MLP's inner layer, or the MTP head's input */
+    float *mixed;     /* a mixer's output */
+    float *gates;     /* DeltaNet's b and a */
+    Trail trail;
+} Forward;
+
+/* Passes with trees have at most `max_tree_rows` rows. */
+void forward_init(Forward *forward, const Model *model, Workspace *workspace, int max_rows,
+                  int max_tree_rows);
+
+/* Runs the model. `hidden` [rows][hidden] receives the output of the final norm. */
+void forward_target(const Forward *forward, const Batch *batch, float *hidden);
+
+/* Runs the MTP head. Row r pairs its token with previous[gather[r]], the hidden vector of the token
+ * before it, and is stored at its own token's position: so a page depends only on its own tokens,
+ * and position 0 is never attended to. With no `hidden` it only stores keys and values. */
+void forward_mtp(const Forward *forward, const Batch *batch, const float *previous,
+                 const int32_t *gather, float *hidden);
+
+/* `logits` is [rows][vocab]. */
+void forward_logits(const Forward *forward, const float *hidden, int rows, float *logits);
+
+/* Accepts a path of each tree in the last forward_target(). */
+void forward_commit(const Forward *forward, const Batch *batch, const Path *paths);
+
+/* to[r] = from[gather[r]], for hidden vectors. */
+void forward_gather(const Forward *forward, const float *from, const int32_t *gather, int rows,
+                    float *to);

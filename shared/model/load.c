@@ -1,0 +1,131 @@
+#include "model/load.h"
+
+#include <math.h>
+#include <stdatomic.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/memory.h"
+#include "base/threads.h"
+
+enum { PROGRESS_MS = 5000 };
+
+typedef struct {
+    Backend *backend;
+    const Recipe *recipe;
+    Matrix matrix;
+    atomic_bool failed;
+    Error *error; /* written by the first task to fail */
+} MatrixJob;
+
+/* Sources have multiples of GATE_GROUP rows, but for DeltaNet's gates. Gives a run of rows that one
+ * source holds together, from `row` of the matrix. */
+static const Tensor *locate_rows(const Recipe *recipe, int row, int *source_row, int *count) {
+    if (recipe->kind == RECIPE_GATED) {
+        *source_row = row / (2 * GATE_GROUP) * GATE_GROUP + row % GATE_GROUP;
+        *count = GATE_GROUP - row % GATE_GROUP;
+        return recipe->sources[row / GATE_GROUP % 2];
+    }
+    const Tensor *const *source = recipe->sources;
+    for (; row >= (*source)->shape[0]; source++)
+        row -= (int)(*source)->shape[0];
+    *source_row = row;
+    *count = MIN(GATE_GROUP, (int)(*source)->shape[0] - row);
+    return *source;
+}
+
+static bool convert_band(const Recipe *recipe, int first_row, Band *band, Error *error) {
+    size_t columns = band->columns;
+    float *values = xmalloc(GATE_GROUP * columns * sizeof *values);
+    bool ok = true;
+    for (int row = 0, source_row, count; ok && row < band->rows; row += count) {
+        const Tensor *source = locate_rows(recipe, first_row + row, &source_row, &count);
+        count = MIN(count, band->rows - row);
+        ok = tensor_read(source, source_row * columns, count * band->columns, values, error);
+        for (int i = 0; ok && i < count; i++)
+            band_encode_row(band, row + i, values + i * columns);
+    }
+    free(values);
+    return ok;
+}
+
+static void load_band(void *context, int task, int thread) {
+    (void)thread;
+    MatrixJob *job = context;
+    const Matrix *matrix = &job->matrix;
+    int first_row = task * MATRIX_BAND;
+    Band band =
+        band_new(matrix->format, MIN(MATRIX_BAND, matrix->rows - first_row), matrix->columns);
+    Error error;
+    if (convert_band(job->recipe, first_row, &band, &error))
+        job->backend->write_band(job->backend, matrix, first_row, &band);
+    else if (!atomic_exchange(&job->failed, true))
+        *job->error = error;
+    band_free(&band);
+}
+
+static bool load_matrix(Backend *backend, Threads *threads, const Recipe *recipe, void *data,
+                        Error *error) {
+    const Weight *weight = &recipe->weight;
+    MatrixJob job = {
+        backend, recipe, {weight->format, weight->rows, weight->columns, data}, false, error};
+    threads_run(threads, CEIL_DIV(weight->rows, MATRIX_BAND), load_band, &job);
+    return !job.failed;
+}
+
+static bool load_array(Backend *backend, const ModelConfig *config, const Recipe *recipe,
+                       void *data, Error *error) {
+    int rows = recipe->weight.rows, columns = recipe->weight.columns, count = rows * columns;
+    float *stored = xcalloc(count, sizeof *stored), *values = xcalloc(count, sizeof *values);
+    bool ok = true;
+    for (int i = 0, at = 0; ok && i < MAX_SOURCES && recipe->sources[i]; i++) {
+        int length = (int)recipe->sources[i]->shape[0] * columns;
+        ok = tensor_read(recipe->sources[i], 0, length, stored + at, error);
+        at += length;
+    }
+    for (int i = 0; i < count; i++) {
+        switch (recipe->kind) {
+        case RECIPE_ONE_PLUS:
+            values[i] = 1 + stored[i];
+            break;
+        case RECIPE_DECAY:
+            values[i] = -expf(stored[i]);
+            break;
+        case RECIPE_CONV:
+            values[i] = stored[i % rows * columns + i / rows];
+            break;
+        case RECIPE_FREQUENCIES:
+            values[i] = config->frequencies[i];
+            break;
+        default:
+            values[i] = stored[i];
+        }
+    }
+    backend->write(backend, data, values, count * sizeof *values);
+    free(values);
+    free(stored);
+    return ok;
+}
+
+bool checkpoint_load(const Checkpoint *checkpoint, Backend *backend, void *weights, int threads,
+                     Error *error) {
+    Threads *pool = threads_new(threads);
+    double reported = clock_ms();
+    bool ok = true;
+    for (int i = 0; ok && i < checkpoint->recipe_count; i++) {
+        const Recipe *recipe = &checkpoint->recipes[i];
+        void *data = (char *)weights + recipe->weight.offset;
+        if (clock_ms() - reported > PROGRESS_MS) {
+            log_info("loading: %.0f%%",
+                     100 * (double)recipe->weight.offset / (double)checkpoint->plan.weight_bytes);
+            reported = clock_ms();
+        }
+        ok = recipe->kind == RECIPE_STACK || recipe->kind == RECIPE_GATED
+                 ? load_matrix(backend, pool, recipe, data, error)
+                 : load_array(backend, &checkpoint->plan.config, recipe, data, error);
+    }
+    threads_free(pool);
+    if (!backend->is_host)
+        safetensors_forget(checkpoint->files);
+    return ok && backend->finish(backend, error);
+}

@@ -1,0 +1,8 @@
+/* Converts a checkpoint's tensors into the weight pool, a band at a time. */
+#pragma once
+
+#include "model/recipe.h"
+
+/* `weights` is device memory of plan.weight_bytes. `threads` of 0 takes one a core. */
+bool checkpoint_load(const Checkpoint *checkpoint, Backend *backend, void *weights, int threads,
+                     Error *error);
