@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/log.h"
 
-enum { MAX_CONTEXT = 262144, MAX_WORKERS = 16 };
+enum { MAX_CONTEXT = 262144, MAX_WORKERS = 16, MAX_BATCH = 64 };
 
 typedef enum { BACKEND_AUTO, BACKEND_CUDA, BACKEND_CPU } BackendChoice;
 typedef enum { QUANT_AUTO, QUANT_NVFP4, QUANT_Q8, QUANT_NONE } Quant;

@@ -1,0 +1,128 @@
+/* The cache: loads the weights once, owns all shared memory, and leases it out. */
+#include "base/clock.h"
+#include "base/memory.h"
+#include "budget.h"
+#include "checkpoint/hub_cache.h"
+#include "model/device.h"
+#include "model/load.h"
+#include "sharing.h"
+#include "worker/turn.h"
+
+typedef struct {
+    Service *service;
+    Model model;
+    Budget budget;
+    Ledger *ledger;
+} Cache;
+
+static void send_lease(void *context, uint64_t request, const Lease *lease) {
+    const Cache *cache = context;
+    Envelope envelope = {.request = request, .which_body = Envelope_lease_tag, .lease = *lease};
+    bus_send(cache->service->gateway, 0, &envelope, NULL, 0);
+}
+
+/* Every id passes here before a worker uses it as an index. */
+static bool check_acquire(const Cache *cache, const Acquire *acquire, const int32_t *ids, int count,
+                          Error *error) {
+    if (count < 1 || count > acquire->capacity || acquire->capacity > cache->budget.context)
+        return error_set(error, "%d tokens, with room for %d, don't fit the context of %d", count,
+                         acquire->capacity, cache->budget.context);
+    for (int i = 0; i < count; i++)
+        if (ids[i] < 0 || ids[i] >= cache->model.plan.config.vocab)
+            return error_set(error, "token %d is outside the model's vocabulary of %d", ids[i],
+                             cache->model.plan.config.vocab);
+    return true;
+}
+
+static void handle(void *context, const Message *message) {
+    Cache *cache = context;
+    const Envelope *envelope = message->envelope;
+    int count;
+    const int32_t *ids = message_ids(message, &count);
+    Error error;
+    if (envelope->which_body == Envelope_publish_tag)
+        ledger_publish(cache->ledger, envelope->request, &envelope->publish, ids, count);
+    else if (envelope->which_body != Envelope_acquire_tag)
+        log_warning("dropped an unexpected message of type %d", envelope->which_body);
+    else if (check_acquire(cache, &envelope->acquire, ids, count, &error))
+        ledger_acquire(cache->ledger, envelope->request, &envelope->acquire, ids, count);
+    else
+        bus_send_failure(cache->service->gateway, 0, envelope->request, true, &error);
+}
+
+static void log_model(const Cache *cache, const Checkpoint *checkpoint) {
+    const Model *model = &cache->model;
+    double gib[POOL_COUNT];
+    for (int i = 0; i < POOL_COUNT; i++)
+        gib[i] = (double)model->pools[i].handle.bytes / (1 << 30);
+    log_info("%s with %.2fB parameters%s, on %s (%s)", model->plan.config.type,
+             (double)checkpoint->parameters / 1e9, model->plan.has_mtp ? " and an MTP head" : "",
+             model->backend->name, model->backend->description);
+    log_info("weights %.2f GiB (%s), KV %.2f GiB (%s, %d tokens; context %d), %d slots %.2f GiB",
+             gib[POOL_WEIGHTS], format_name(checkpoint->format), gib[POOL_PAGES],
+             model->plan.kv_type == KV_FP8 ? "fp8" : "f16",
+             cache->budget.ledger.pages * PAGE_TOKENS, cache->budget.context,
+             cache->budget.ledger.slots, gib[POOL_SLOTS]);
+}
+
+static bool fill_pools(Cache *cache, const Checkpoint *checkpoint, Error *error) {
+    const Options *options = &cache->service->options;
+    Model *model = &cache->model;
+    Backend *backend = model->backend;
+    model->plan = checkpoint->plan;
+    if (!budget_plan(model, options, backend->free_bytes(backend), &cache->budget, error) ||
+        !model_create_pools(model, cache->budget.ledger.pages, cache->budget.ledger.slots, error))
+        return false;
+    log_model(cache, checkpoint);
+    double start = clock_ms();
+    if (!checkpoint_load(checkpoint, backend, model->pools[POOL_WEIGHTS].base, options->threads,
+                         error))
+        return false;
+    log_info("loaded in %.1f s", (clock_ms() - start) / 1000);
+    return true;
+}
+
+static bool load(Cache *cache, Error *error) {
+    const Options *options = &cache->service->options;
+    char *folder = checkpoint_locate(options->model, error);
+    Backend *backend = folder ? device_open(options->backend, options, error) : NULL;
+    Checkpoint *checkpoint = backend ? checkpoint_open(folder, backend, options, error) : NULL;
+    cache->model.backend = backend;
+    bool ok = checkpoint && fill_pools(cache, checkpoint, error);
+    checkpoint_close(checkpoint);
+    free(folder);
+    return ok;
+}
+
+static bool serve(Cache *cache, Error *error) {
+    Service *service = cache->service;
+    Sharing *sharing = sharing_open(service, &cache->model, error);
+    if (!sharing)
+        return false;
+    cache->ledger = ledger_new(&cache->budget.ledger, send_lease, cache);
+    ModelInfo *info = &service->hello.model;
+    service->hello.has_model = true;
+    snprintf(info->backend, sizeof info->backend, "%s", cache->model.backend->name);
+    info->context = cache->budget.context;
+    info->vocab_size = cache->model.plan.config.vocab;
+    bool ok = service_join(service, handle, cache, error);
+    if (ok)
+        service_run(service);
+    ledger_free(cache->ledger);
+    sharing_close(sharing);
+    turn_remove(service->options.run_dir);
+    return ok;
+}
+
+static bool run(Service *service, Error *error) {
+    Cache *cache = xcalloc(1, sizeof *cache);
+    cache->service = service;
+    bool ok = load(cache, error) && serve(cache, error);
+    model_close(&cache->model);
+    free(cache);
+    return ok;
+}
+
+int main(int argc, char **argv) {
+    return service_main(ROLE_CACHE, argc, argv, run);
+}

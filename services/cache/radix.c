@@ -1,0 +1,289 @@
+#include "radix.h"
+
+#include <math.h>
+#include <string.h>
+#include <sys/queue.h>
+
+#include "backend/batch.h"
+#include "base/memory.h"
+
+typedef struct Node Node;
+
+typedef struct Snapshot {
+    Node *node;
+    int length; /* of the node's tokens that it covers, from 1 */
+    int slot;
+    int reuses;
+    uint64_t wanted_at; /* on the tree's clock */
+    LIST_ENTRY(Snapshot) in_node, in_tree;
+} Snapshot;
+
+/* Only a full node has children. Siblings may begin alike: texts that part inside a page each have
+ * their own copy of it. */
+struct Node {
+    Node *parent;
+    int start, count, page; /* `start` is the position of the first token */
+    int32_t tokens[PAGE_TOKENS];
+    LIST_HEAD(, Node) children;
+    LIST_HEAD(, Snapshot) snapshots;
+    LIST_ENTRY(Node) sibling;
+    TAILQ_ENTRY(Node) by_age;
+};
+
+struct Radix {
+    Stock *pages, *slots;
+    bool needs_snapshots;
+    Node root;
+    TAILQ_HEAD(, Node) by_age; /* least recently used first, and a child before its parent */
+    LIST_HEAD(, Snapshot) snapshots;
+    uint64_t clock; /* counts requests */
+};
+
+Radix *radix_new(Stock *pages, Stock *slots, bool needs_snapshots) {
+    Radix *radix = xcalloc(1, sizeof *radix);
+    radix->pages = pages;
+    radix->slots = slots;
+    radix->needs_snapshots = needs_snapshots;
+    TAILQ_INIT(&radix->by_age);
+    return radix;
+}
+
+static void remove_snapshot(Radix *radix, Snapshot *snapshot) {
+    LIST_REMOVE(snapshot, in_node);
+    LIST_REMOVE(snapshot, in_tree);
+    stock_drop(radix->slots, snapshot->slot);
+    free(snapshot);
+}
+
+static bool is_useless(const Radix *radix, const Node *node) {
+    return radix->needs_snapshots && node->parent && LIST_EMPTY(&node->children) &&
+           LIST_EMPTY(&node->snapshots);
+}
+
+/* Removes a leaf, and the ancestors that served only to reach it. */
+static void remove_leaf(Radix *radix, Node *node) {
+    REQUIRE(LIST_EMPTY(&node->children));
+    for (Snapshot *snapshot = LIST_FIRST(&node->snapshots), *next; snapshot; snapshot = next) {
+        next = LIST_NEXT(snapshot, in_node);
+        remove_snapshot(radix, snapshot);
+    }
+    do {
+        Node *parent = node->parent;
+        LIST_REMOVE(node, sibling);
+        TAILQ_REMOVE(&radix->by_age, node, by_age);
+        stock_drop(radix->pages, node->page);
+        free(node);
+        node = parent;
+    } while (is_useless(radix, node));
+}
+
+void radix_free(Radix *radix) {
+    while (!TAILQ_EMPTY(&radix->by_age))
+        remove_leaf(radix, TAILQ_FIRST(&radix->by_age));
+    free(radix);
+}
+
+static void touch_path(Radix *radix, Node *node) {
+    for (; node->parent; node = node->parent) {
+        TAILQ_REMOVE(&radix->by_age, node, by_age);
+        TAILQ_INSERT_TAIL(&radix->by_age, node, by_age);
+    }
+}
+
+static int common_length(const Node *node, const int32_t *ids, int count) {
+    int length = 0;
+    while (length < node->count && node->start + length < count &&
+           node->tokens[length] == ids[node->start + length])
+        length++;
+    return length;
+}
+
+typedef struct {
+    Match match;
+    Node *node;         /* that holds the last reusable token */
+    Snapshot *snapshot; /* if the model needs one */
+} Place;
+
+static void consider(const Radix *radix, Node *node, int common, Place *best) {
+    best->match.shared = MAX(best->match.shared, node->start + common);
+    if (!radix->needs_snapshots && node->start + common > best->match.length) {
+        best->node = node;
+        best->match.length = node->start + common;
+    }
+    Snapshot *snapshot;
+    LIST_FOREACH(snapshot, &node->snapshots, in_node) {
+        int position = node->start + snapshot->length;
+        if (snapshot->length <= common && position > best->match.length)
+            *best = (Place){{position, snapshot->slot, best->match.shared}, node, snapshot};
+    }
+}
+
+static Place find(const Radix *radix, const int32_t *ids, int count) {
+    Place best = {.match.slot = NO_SLOT};
+    for (const Node *parent = &radix->root; parent;) {
+        Node *child, *whole = NULL;
+        LIST_FOREACH(child, &parent->children, sibling) {
+            int common = common_length(child, ids, count);
+            consider(radix, child, common, &best);
+            if (common == PAGE_TOKENS)
+                whole = child;
+        }
+        parent = whole;
+    }
+    return best;
+}
+
+Match radix_match(const Radix *radix, const int32_t *ids, int count, int32_t *pages) {
+    Place place = find(radix, ids, count);
+    for (const Node *node = place.node; node && node->parent; node = node->parent)
+        pages[node->start / PAGE_TOKENS] = node->page;
+    return place.match;
+}
+
+void radix_reuse(Radix *radix, const int32_t *ids, int length, const int32_t *wanted,
+                 int wanted_count) {
+    radix->clock++;
+    for (int i = 0; i <= wanted_count; i++) {
+        int position = i < wanted_count ? wanted[i] : length;
+        Place place = position <= length ? find(radix, ids, position) : (Place){0};
+        if (place.node)
+            touch_path(radix, place.node);
+        if (place.snapshot) {
+            place.snapshot->wanted_at = radix->clock;
+            place.snapshot->reuses += i < wanted_count ? 2 : 1; /* see worth_of() */
+        }
+    }
+}
+
+/* The child that holds the next page of `ids`, which is made or lengthened if need be. */
+static Node *descend(Radix *radix, Node *parent, int start, const int32_t *ids, int count,
+                     int page) {
+    int length = MIN(PAGE_TOKENS, count - start);
+    Node *child, *shorter = NULL;
+    LIST_FOREACH(child, &parent->children, sibling) {
+        int common = common_length(child, ids, count);
+        if (common == length)
+            return child;
+        if (common == child->count)
+            shorter = child;
+    }
+    stock_hold(radix->pages, page);
+    child = shorter;
+    if (child) {
+        stock_drop(radix->pages, child->page);
+    } else {
+        child = xcalloc(1, sizeof *child);
+        child->parent = parent;
+        child->start = start;
+        LIST_INSERT_HEAD(&parent->children, child, sibling);
+        TAILQ_INSERT_TAIL(&radix->by_age, child, by_age);
+    }
+    child->page = page;
+    child->count = length;
+    memcpy(child->tokens, ids + start, length * sizeof *ids);
+    return child;
+}
+
+static void add_snapshot(Radix *radix, Node *node, const PlannedSnapshot *planned) {
+    Snapshot *snapshot = xcalloc(1, sizeof *snapshot);
+    snapshot->node = node;
+    snapshot->length = planned->position - node->start;
+    snapshot->slot = planned->slot;
+    snapshot->wanted_at = radix->clock;
+    stock_hold(radix->slots, planned->slot);
+    LIST_INSERT_HEAD(&node->snapshots, snapshot, in_node);
+    LIST_INSERT_HEAD(&radix->snapshots, snapshot, in_tree);
+}
+
+static Node *insert_path(Radix *radix, const int32_t *ids, int count, const int32_t *pages) {
+    Node *node = &radix->root;
+    for (int start = 0; start < count; start += PAGE_TOKENS)
+        node = descend(radix, node, start, ids, count, pages[start / PAGE_TOKENS]);
+    touch_path(radix, node);
+    return node;
+}
+
+void radix_insert(Radix *radix, const int32_t *ids, int count, const int32_t *pages,
+                  const PlannedSnapshot *snapshots, int snapshot_count) {
+    if (!radix->needs_snapshots)
+        insert_path(radix, ids, count, pages);
+    for (int i = 0; i < snapshot_count; i++) {
+        int position = snapshots[i].position;
+        REQUIRE(position > 0 && position <= count);
+        if (find(radix, ids, position).match.length < position)
+            add_snapshot(radix, insert_path(radix, ids, position, pages), &snapshots[i]);
+    }
+}
+
+void radix_free_pages(Radix *radix, int count) {
+    while (radix->pages->free_count < count && !TAILQ_EMPTY(&radix->by_age)) {
+        /* A leaf that a lease holds frees nothing itself, but may be in the way of pages that do.
+         */
+        Node *leaf;
+        TAILQ_FOREACH(leaf, &radix->by_age, by_age) {
+            if (LIST_EMPTY(&leaf->children) && radix->pages->references[leaf->page] == 1)
+                break;
+        }
+        remove_leaf(radix, leaf ? leaf : TAILQ_FIRST(&radix->by_age));
+    }
+}
+
+/* The tokens that would have to be computed again without it. */
+static int tokens_saved(const Snapshot *snapshot) {
+    int position = snapshot->node->start + snapshot->length, previous = 0;
+    for (const Node *node = snapshot->node; node && previous == 0; node = node->parent) {
+        const Snapshot *other;
+        LIST_FOREACH(other, &node->snapshots, in_node) {
+            if (node->start + other->length < position)
+                previous = MAX(previous, node->start + other->length);
+        }
+    }
+    return position - previous;
+}
+
+/* The log of the compute that a snapshot is expected to save; all hold the same bytes. Its chance
+ * of being wanted halves as requests pass, and is small once the one conversation that it served
+ * has moved on from it. */
+static double worth_of(const Radix *radix, const Snapshot *snapshot) {
+    double half_life = radix->slots->total / 4.0;
+    double halvings = (double)(radix->clock - snapshot->wanted_at) / half_life;
+    return log2(tokens_saved(snapshot)) - halvings - (snapshot->reuses == 1 ? 4 : 0);
+}
+
+void radix_free_slots(Radix *radix, int count) {
+    while (radix->slots->free_count < count) {
+        Snapshot *snapshot, *least = NULL;
+        double least_worth = INFINITY;
+        LIST_FOREACH(snapshot, &radix->snapshots, in_tree) {
+            double worth = worth_of(radix, snapshot);
+            if (radix->slots->references[snapshot->slot] == 1 && worth < least_worth) {
+                least = snapshot;
+                least_worth = worth;
+            }
+        }
+        if (!least)
+            return;
+        Node *node = least->node;
+        remove_snapshot(radix, least);
+        if (is_useless(radix, node))
+            remove_leaf(radix, node);
+    }
+}
+
+int radix_spare_pages(const Radix *radix) {
+    int spare = radix->pages->free_count;
+    const Node *node;
+    TAILQ_FOREACH(node, &radix->by_age, by_age) {
+        spare += radix->pages->references[node->page] == 1;
+    }
+    return spare;
+}
+
+int radix_spare_slots(const Radix *radix) {
+    int spare = radix->slots->free_count;
+    const Snapshot *snapshot;
+    LIST_FOREACH(snapshot, &radix->snapshots, in_tree) {
+        spare += radix->slots->references[snapshot->slot] == 1;
+    }
+    return spare;
+}

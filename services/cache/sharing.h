@@ -1,0 +1,10 @@
+/* Gives attaching workers the plan and the pools. */
+#pragma once
+
+#include "bus/service.h"
+#include "model/model.h"
+
+typedef struct Sharing Sharing;
+
+Sharing *sharing_open(Service *service, const Model *model, Error *error);
+void sharing_close(Sharing *sharing);

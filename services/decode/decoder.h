@@ -1,0 +1,28 @@
+/* Rounds of draft, verify and commit, for several streams in one pass. Streams join and leave
+ * between rounds. An error is the device's, and leaves the decoder unusable. */
+#pragma once
+
+#include "drafter.h"
+
+typedef struct {
+    Engine engine;
+    DraftPolicy policy;
+    Stream *streams[MAX_BATCH]; /* borrowed */
+    int count;
+} Decoder;
+
+Decoder *decoder_new(const Model *model, const Options *options, Error *error);
+void decoder_free(Decoder *decoder);
+
+static inline bool decoder_has_room(const Decoder *decoder) {
+    return decoder->count < decoder->engine.max_streams;
+}
+
+/* Chooses the stream's first token, from the hidden vector that prefill left in its slot. */
+bool decoder_admit(Decoder *decoder, Stream *stream, Error *error);
+
+/* Gives every stream at least one token. None of them may have ended. */
+bool decoder_round(Decoder *decoder, Error *error);
+
+/* Leaves the lease as a prefill of the stream's computed ids would have, and lets go of it. */
+bool decoder_retire(Decoder *decoder, Stream *stream, Error *error);

@@ -1,0 +1,130 @@
+/* The decode worker. Jobs wait in order for a place in the batch. */
+#include "base/memory.h"
+#include "decoder.h"
+#include "worker/worker.h"
+
+typedef struct {
+    Service *service;
+    Decoder *decoder;
+    Stream **waiting;
+    int waiting_count;
+} Decode;
+
+static void send_news(const Decode *decode, const Stream *stream) {
+    Envelope envelope = {.request = stream->request,
+                         .which_body = Envelope_generated_tag,
+                         .generated = stream->news};
+    bus_send(decode->service->gateway, 0, &envelope, NULL, 0);
+}
+
+static void end_stream(const Decode *decode, Stream *stream, DecodeEnd end, int computed) {
+    Envelope envelope = {.request = stream->request,
+                         .which_body = Envelope_decode_done_tag,
+                         .decode_done = {end, computed}};
+    bus_send(decode->service->gateway, 0, &envelope, NULL, 0);
+    stream_free(stream);
+}
+
+static Stream *take_waiting(Decode *decode, int index) {
+    Stream *stream = decode->waiting[index];
+    decode->waiting_count--;
+    for (int i = index; i < decode->waiting_count; i++)
+        decode->waiting[i] = decode->waiting[i + 1];
+    return stream;
+}
+
+static void cancel(Decode *decode, uint64_t request) {
+    for (int i = 0; i < decode->decoder->count; i++) {
+        Stream *stream = decode->decoder->streams[i];
+        if (stream->request == request) {
+            stream->ended = true; /* the next step retires it */
+            stream->end = DECODE_CANCELLED;
+        }
+    }
+    for (int i = 0; i < decode->waiting_count; i++) {
+        if (decode->waiting[i]->request == request) {
+            Stream *stream = take_waiting(decode, i);
+            end_stream(decode, stream, DECODE_CANCELLED, (int)stream->ids.count);
+            return;
+        }
+    }
+}
+
+static void handle(void *state, const Message *message) {
+    Decode *decode = state;
+    const Envelope *envelope = message->envelope;
+    if (envelope->which_body == Envelope_decode_job_tag) {
+        int count;
+        const int32_t *ids = message_ids(message, &count);
+        decode->waiting = xrealloc(decode->waiting, (decode->waiting_count + 1) * sizeof(Stream *));
+        decode->waiting[decode->waiting_count++] =
+            stream_new(envelope->request, &envelope->decode_job, ids, count);
+    } else if (envelope->which_body == Envelope_cancel_tag) {
+        cancel(decode, envelope->request);
+    }
+}
+
+static bool has_work(const void *state) {
+    const Decode *decode = state;
+    return decode->decoder->count > 0 || decode->waiting_count > 0;
+}
+
+static bool retire_ended(Decode *decode, Error *error) {
+    for (int i = decode->decoder->count - 1; i >= 0; i--) {
+        Stream *stream = decode->decoder->streams[i];
+        if (!stream->ended)
+            continue;
+        bool ok = decoder_retire(decode->decoder, stream, error);
+        if (!ok) {
+            stream_free(stream);
+            return false;
+        }
+        end_stream(decode, stream, stream->end, stream_past(stream));
+    }
+    return true;
+}
+
+static bool step(void *state, Error *error) {
+    Decode *decode = state;
+    Decoder *decoder = decode->decoder;
+    if (!retire_ended(decode, error))
+        return false;
+    while (decode->waiting_count > 0 && decoder_has_room(decoder)) {
+        Stream *stream = take_waiting(decode, 0);
+        if (!decoder_admit(decoder, stream, error))
+            return false;
+        send_news(decode, stream); /* the first token leaves before any drafting */
+        if (!retire_ended(decode, error))
+            return false;
+    }
+    if (decoder->count > 0 && !decoder_round(decoder, error))
+        return false;
+    for (int i = 0; i < decoder->count; i++)
+        send_news(decode, decoder->streams[i]);
+    return retire_ended(decode, error);
+}
+
+static void *start(Service *service, const Model *model, Error *error) {
+    Decode decode = {.service = service, .decoder = decoder_new(model, &service->options, error)};
+    service->hello.max_batch = service->options.max_batch;
+    return decode.decoder ? xmemdup(&decode, sizeof decode) : NULL;
+}
+
+static void stop(void *state) {
+    Decode *decode = state;
+    for (int i = 0; i < decode->waiting_count; i++)
+        stream_free(decode->waiting[i]);
+    for (int i = 0; i < decode->decoder->count; i++)
+        stream_free(decode->decoder->streams[i]);
+    decoder_free(decode->decoder);
+    free(decode->waiting);
+    free(decode);
+}
+
+static bool run(Service *service, Error *error) {
+    return worker_run(service, &(WorkerKind){start, handle, has_work, step, stop}, error);
+}
+
+int main(int argc, char **argv) {
+    return service_main(ROLE_DECODE, argc, argv, run);
+}

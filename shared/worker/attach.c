@@ -1,0 +1,89 @@
+#include "worker/attach.h"
+
+#include <string.h>
+#include <unistd.h>
+
+#include "base/version.h"
+#include "bus/descriptors.h"
+#include "model/device.h"
+
+enum { RETRY_MS = 20 };
+
+typedef struct {
+    Service *service;
+    Model *model;
+    Bus *cache;
+    int connection;
+    bool asked, answered, ok;
+    Error *error;
+} Attachment;
+
+/* Connects for descriptors before asking for the plan. If the two then come from different caches,
+ * the first has died, and the connection says so. */
+static void try_to_ask(evutil_socket_t fd, short what, void *argument) {
+    (void)fd, (void)what;
+    Attachment *a = argument;
+    const char *run_dir = a->service->options.run_dir;
+    if (a->connection < 0)
+        a->connection = descriptors_connect(run_dir);
+    if (a->connection >= 0 && !a->asked) {
+        Envelope envelope = {.which_body = Envelope_attach_tag};
+        snprintf(envelope.attach.version, sizeof envelope.attach.version, "%s", coppice_version);
+        a->asked = bus_send(a->cache, 0, &envelope, NULL, 0);
+    }
+}
+
+static bool map_pools(Attachment *a, const Attached *attached) {
+    Model *model = a->model;
+    BackendChoice choice = strcmp(attached->backend, "cuda") == 0 ? BACKEND_CUDA : BACKEND_CPU;
+    model->backend = device_open(choice, &a->service->options, a->error);
+    if (!model->backend)
+        return false;
+    int fds[MAX_DESCRIPTORS], count = descriptors_receive(a->connection, fds);
+    if (count < 0)
+        return error_set(a->error, "the cache went away before sharing its memory");
+    for (int i = 0; i < POOL_COUNT; i++) {
+        const SharedPool *shared = &attached->pools[i];
+        PoolHandle handle = {(PoolKind)shared->kind, shared->bytes, i < count ? fds[i] : -1, {0}};
+        memcpy(handle.ipc_handle, shared->ipc_handle, sizeof handle.ipc_handle);
+        if (!model->backend->pool_attach(model->backend, &handle, &model->pools[i], a->error))
+            return false;
+    }
+    return true;
+}
+
+static void on_answer(void *context, const Message *message) {
+    Attachment *a = context;
+    const Envelope *envelope = message->envelope;
+    if (envelope->which_body == Envelope_failure_tag) {
+        error_format(a->error, "%s", envelope->failure.text);
+    } else if (envelope->which_body != Envelope_attached_tag ||
+               message->payload_bytes != sizeof(ModelPlan)) {
+        error_format(a->error, "the cache is of another build of version %s", coppice_version);
+    } else {
+        memcpy(&a->model->plan, message->payload, sizeof(ModelPlan));
+        a->ok = map_pools(a, &envelope->attached);
+    }
+    a->answered = true;
+    event_base_loopbreak(a->service->events);
+}
+
+bool attach_to_cache(Service *service, Model *model, int *connection, Error *error) {
+    Attachment a = {.service = service, .model = model, .connection = -1, .error = error};
+    BusConfig config = {service->events, service->options.run_dir, role_name(ROLE_CACHE), on_answer,
+                        &a};
+    *connection = -1;
+    a.cache = bus_connect(&config, service->boot_id, error);
+    if (!a.cache)
+        return false;
+    struct event *retry = event_new(service->events, -1, EV_PERSIST, try_to_ask, &a);
+    REQUIRE(retry && event_add(retry, &(struct timeval){.tv_usec = RETRY_MS * 1000L}) == 0);
+    service_run(service);
+    event_free(retry);
+    bus_close(a.cache);
+    if (a.ok)
+        *connection = a.connection;
+    else if (a.connection >= 0)
+        close(a.connection);
+    return a.ok || !a.answered;
+}

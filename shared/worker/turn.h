@@ -1,0 +1,19 @@
+/* CPU workers share one budget of threads by taking turns, a round or a chunk at a time. */
+#pragma once
+
+#include <stdbool.h>
+
+typedef struct {
+    int fd;       /* -1: no turns are taken */
+    bool overdue; /* the last wait timed out, so its holder may be paused: don't wait again */
+} Turn;
+
+Turn turn_open(const char *run_dir);
+void turn_close(Turn *turn);
+
+/* Removes the file that the turns are locks on. */
+void turn_remove(const char *run_dir);
+
+/* Waits for the turn, but not for ever. */
+void turn_take(Turn *turn);
+void turn_give(const Turn *turn);
