@@ -1,0 +1,29 @@
+/* Text to token ids, as the `tokenizers` library gives them for a byte-level BPE. */
+#pragma once
+
+#include "memo.h"
+#include "splitter.h"
+
+typedef struct {
+    Vocabulary vocabulary;
+    uint64_t fresh_bytes; /* of all the text so far that the memo did not have */
+
+    /* Private. */
+    Splitter *splitter;
+    Words *words;
+    Memo *memo;
+    IdList before, after;     /* what the post_processor puts around a text */
+    bool opens_added[2][256]; /* by `normalized` and first byte */
+    bool has_normalized;
+} Encoder;
+
+/* `file` is tokenizer.json and `config` tokenizer_config.json. Keeps nothing of either. What is not
+ * supported is refused by name. */
+Encoder *encoder_load(Value file, Value config, Error *error);
+void encoder_free(Encoder *encoder);
+
+/* Appends the text's ids. A control token counts only where all its bytes are trusted. */
+bool encoder_encode(Encoder *encoder, Text text, IdList *out, Error *error);
+
+/* The same, between the tokens that the tokenizer adds to a whole text, such as Llama 3's BOS. */
+bool encoder_encode_framed(Encoder *encoder, Text text, IdList *out, Error *error);

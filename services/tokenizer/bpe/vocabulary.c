@@ -1,0 +1,310 @@
+#include "vocabulary.h"
+
+#include <xxhash.h>
+
+#include "base/buffer.h"
+
+enum { MAX_TOKENS = 1 << 22, ALPHABET_END = 0x100 + 68 };
+
+const char *const special_token_names[] = {"bos_token", "eos_token", "unk_token",  "pad_token",
+                                           "sep_token", "cls_token", "mask_token", NULL};
+
+Value special_token(Value config, const char *name) {
+    Value token = dict_get(config, name);
+    if (token.kind == VALUE_DICT)
+        token = dict_get(token, "content");
+    return token.kind == VALUE_STRING ? token : UNDEFINED;
+}
+
+Text vocabulary_token(const Vocabulary *vocabulary, int32_t id) {
+    const uint32_t *offset = &vocabulary->offsets[id];
+    return text_from(vocabulary->bytes + offset[0], offset[1] - offset[0], ORIGIN_TRUSTED);
+}
+
+static int32_t *token_slot(const Vocabulary *vocabulary, Text bytes) {
+    for (size_t at = XXH3_64bits(bytes.bytes, bytes.length);; at++) {
+        int32_t *slot = &vocabulary->token_slots[at & vocabulary->slot_mask];
+        if (*slot < 0 || text_equal(vocabulary_token(vocabulary, *slot), bytes))
+            return slot;
+    }
+}
+
+static int32_t *merge_slot(const Vocabulary *vocabulary, int32_t left, int32_t right) {
+    uint64_t pair = (uint64_t)left << 24 | (uint64_t)right;
+    for (size_t at = pair * 0x9E3779B97F4A7C15ULL >> 40;; at++) {
+        int32_t *slot = &vocabulary->merge_slots[at & vocabulary->slot_mask];
+        if (*slot < 0 ||
+            (vocabulary->merges[*slot].left == left && vocabulary->merges[*slot].right == right))
+            return slot;
+    }
+}
+
+int32_t vocabulary_find(const Vocabulary *vocabulary, Text bytes) {
+    return *token_slot(vocabulary, bytes);
+}
+
+int32_t vocabulary_merge_rank(const Vocabulary *vocabulary, int32_t left, int32_t right) {
+    return *merge_slot(vocabulary, left, right);
+}
+
+int32_t vocabulary_find_added(const Vocabulary *vocabulary, Text content) {
+    for (size_t i = 0; i < vocabulary->added_count; i++)
+        if (text_equal(vocabulary->added[i].content, content))
+            return vocabulary->added[i].id;
+    return -1;
+}
+
+/* Loading */
+
+/* The file spells each byte as a visible character: itself, or the next from U+0100 on. */
+static int byte_of_character(int32_t character) {
+    if (character < 0x100)
+        return (character > 0x20 && character < 0x7F) || (character > 0xA0 && character != 0xAD)
+                   ? character
+                   : -1;
+    int hidden = character - 0x100;
+    return character >= ALPHABET_END ? -1
+           : hidden <= 0x20          ? hidden
+           : hidden < 0x43           ? hidden - 0x21 + 0x7F
+                                     : 0xAD;
+}
+
+/* Appends the bytes that a token's spelling stands for. False, adding none, if it is not in the
+ * byte alphabet. */
+static bool add_spelled_bytes(Buffer *out, Text spelling) {
+    size_t start = out->length, count = 0;
+    char *bytes = buffer_extend(out, spelling.length);
+    for (size_t at = 0; at < spelling.length;) {
+        int byte = byte_of_character(text_next(spelling, &at));
+        if (byte < 0) {
+            buffer_truncate(out, start);
+            return false;
+        }
+        bytes[count++] = (char)byte;
+    }
+    buffer_truncate(out, start + count);
+    return true;
+}
+
+static bool check_model(Value model, Error *error) {
+    static const char *const unsupported[] = {"byte_fallback", "dropout",
+                                              "continuing_subword_prefix", "end_of_word_suffix"};
+    Value type = dict_get(model, "type");
+    if (type.kind == VALUE_STRING && !value_is(type, "BPE"))
+        return error_set(error, "the model type '%.*s' is not supported, only byte-level BPE",
+                         TEXT_SHOWN(type.text));
+    for (size_t i = 0; i < COUNT_OF(unsupported); i++)
+        if (value_is_true(dict_get(model, unsupported[i])))
+            return error_set(error, "model.%s is not supported, only byte-level BPE",
+                             unsupported[i]);
+    if (dict_get(model, "vocab").kind != VALUE_DICT || dict_get(model, "merges").kind != VALUE_LIST)
+        return error_set(error, "expected model.vocab and model.merges");
+    return list_count(dict_get(model, "merges")) < MAX_TOKENS ||
+           error_set(error, "there are too many merges");
+}
+
+static bool count_id(Vocabulary *vocabulary, Value id, Text token, Error *error) {
+    if (id.kind != VALUE_INTEGER || id.integer < 0 || id.integer >= MAX_TOKENS)
+        return error_set(error, "the token '%.*s' has no id from 0 to %d", TEXT_SHOWN(token),
+                         MAX_TOKENS - 1);
+    vocabulary->count = MAX(vocabulary->count, (int32_t)id.integer + 1);
+    return true;
+}
+
+/* The first mention of an id or a spelling wins. */
+static bool add_token(Vocabulary *vocabulary, Value entry, Value id, Error *error) {
+    Value content = dict_get(entry, "content");
+    if (content.kind != VALUE_STRING)
+        return error_set(error, "an added token has no content");
+    if (value_is_true(dict_get(entry, "single_word")))
+        return error_set(error, "single_word, on the added token '%.*s', is not supported",
+                         TEXT_SHOWN(content.text));
+    if (!count_id(vocabulary, id, content.text, error))
+        return false;
+    bool known = !content.text.length;
+    for (size_t i = 0; i < vocabulary->added_count && !known; i++)
+        known = vocabulary->added[i].id == id.integer ||
+                text_equal(vocabulary->added[i].content, content.text);
+    if (known)
+        return true;
+    bool special = value_is_true(dict_get(entry, "special"));
+    vocabulary->added[vocabulary->added_count++] = (AddedToken){
+        .content = content.text,
+        .id = (int32_t)id.integer,
+        .special = special,
+        .control = special || text_trim(content.text, TRIM_BOTH, is_unicode_space).length,
+        .normalized = value_is_true(dict_get(entry, "normalized")),
+        .takes_space = (value_is_true(dict_get(entry, "lstrip")) ? TRIM_START : 0) |
+                       (value_is_true(dict_get(entry, "rstrip")) ? TRIM_END : 0),
+    };
+    return true;
+}
+
+static Value id_from_key(Text key) {
+    int64_t id = 0;
+    for (size_t i = 0; i < key.length; i++) {
+        if (key.bytes[i] < '0' || key.bytes[i] > '9' || id >= MAX_TOKENS)
+            return UNDEFINED;
+        id = id * 10 + (key.bytes[i] - '0');
+    }
+    return key.length ? value_integer(id) : UNDEFINED;
+}
+
+static int longest_first(const void *a, const void *b) {
+    return (int)((const AddedToken *)b)->content.length -
+           (int)((const AddedToken *)a)->content.length;
+}
+
+static bool load_added(Vocabulary *vocabulary, Value file, Value config, Value vocab,
+                       Error *error) {
+    Value listed = dict_get(file, "added_tokens"), by_id = dict_get(config, "added_tokens_decoder");
+    size_t by_id_count = by_id.kind == VALUE_DICT ? by_id.count : 0;
+    vocabulary->added = xcalloc(list_count(listed) + by_id_count + COUNT_OF(special_token_names),
+                                sizeof(AddedToken));
+    for (size_t i = 0; i < list_count(listed); i++)
+        if (!add_token(vocabulary, listed.items[i], dict_get(listed.items[i], "id"), error))
+            return false;
+    for (size_t i = 0; i < by_id_count; i++)
+        if (!add_token(vocabulary, dict_value(by_id, i), id_from_key(dict_key(by_id, i).text),
+                       error))
+            return error_wrap(error, "with added_tokens_decoder of tokenizer_config.json");
+    /* transformers also promotes an ordinary token that the config names as special. */
+    for (const char *const *name = special_token_names; *name; name++) {
+        Value content = special_token(config, *name);
+        if (content.kind != VALUE_STRING || vocabulary_find_added(vocabulary, content.text) >= 0)
+            continue;
+        const Value *id = dict_find(vocab, content.text);
+        Value entry[] = {value_string(text_of("content")), content,
+                         value_string(text_of("special")), value_bool(true)};
+        if (id && !add_token(vocabulary, value_items(VALUE_DICT, entry, 2), *id, error))
+            return false;
+    }
+    qsort(vocabulary->added, vocabulary->added_count, sizeof(AddedToken), longest_first);
+    return true;
+}
+
+static int32_t *empty_slots(const Vocabulary *vocabulary) {
+    size_t bytes = (vocabulary->slot_mask + 1) * sizeof(int32_t);
+    return memset(xmalloc(bytes), 0xFF, bytes);
+}
+
+typedef struct {
+    const Text *spelling; /* in model.vocab */
+    AddedToken *added;
+} Source;
+
+/* Control tokens stay out of the index, and so out of the merges: BPE never yields one. */
+static void store_tokens(Vocabulary *vocabulary, Value vocab) {
+    Source *sources = xcalloc((size_t)vocabulary->count, sizeof *sources);
+    for (size_t i = 0; i < vocab.count; i++)
+        sources[dict_value(vocab, i).integer].spelling = &vocab.items[2 * i].text;
+    for (size_t i = 0; i < vocabulary->added_count; i++)
+        sources[vocabulary->added[i].id].added = &vocabulary->added[i];
+
+    Buffer bytes = {0};
+    vocabulary->offsets = xcalloc((size_t)vocabulary->count + 1, sizeof(uint32_t));
+    for (int32_t id = 0; id < vocabulary->count; id++) {
+        Source *source = &sources[id];
+        const Text *literal = source->added ? &source->added->content : source->spelling;
+        if (source->added || (literal && !add_spelled_bytes(&bytes, *literal))) {
+            buffer_add(&bytes, literal->bytes, literal->length);
+            if (!source->added || source->added->control)
+                source->spelling = NULL;
+        }
+        vocabulary->offsets[id + 1] = (uint32_t)bytes.length;
+    }
+    vocabulary->bytes = bytes.data ? bytes.data : xstrdup("");
+
+    vocabulary->token_slots = empty_slots(vocabulary);
+    for (int32_t id = 0; id < vocabulary->count; id++) {
+        if (sources[id].added)
+            sources[id].added->content = vocabulary_token(vocabulary, id);
+        if (sources[id].spelling)
+            *token_slot(vocabulary, vocabulary_token(vocabulary, id)) = id;
+    }
+    free(sources);
+}
+
+/* A merge is "left right" or ["left", "right"]. */
+static bool merge_halves(Value merge, Text *left, Text *right) {
+    if (merge.kind == VALUE_STRING) {
+        ptrdiff_t space = text_find(merge.text, text_of(" "), 0);
+        *left = text_slice(merge.text, 0, (size_t)MAX(space, 0));
+        *right = text_slice(merge.text, (size_t)(space + 1), merge.text.length);
+        return space > 0;
+    }
+    if (list_count(merge) != 2 || merge.items[0].kind != VALUE_STRING ||
+        merge.items[1].kind != VALUE_STRING)
+        return false;
+    *left = merge.items[0].text;
+    *right = merge.items[1].text;
+    return true;
+}
+
+static bool load_merge(Vocabulary *vocabulary, Value entry, int32_t rank, Buffer *joined) {
+    Text left, right;
+    buffer_truncate(joined, 0);
+    if (!merge_halves(entry, &left, &right) || !add_spelled_bytes(joined, left))
+        return false;
+    size_t middle = joined->length;
+    if (!add_spelled_bytes(joined, right))
+        return false;
+    Text whole = text_from(joined->data, joined->length, ORIGIN_TRUSTED);
+    Text parts[] = {text_slice(whole, 0, middle), text_slice(whole, middle, whole.length), whole};
+    int32_t ids[COUNT_OF(parts)];
+    for (size_t i = 0; i < COUNT_OF(parts); i++)
+        if ((ids[i] = vocabulary_find(vocabulary, parts[i])) < 0)
+            return vocabulary_find_added(vocabulary, parts[i]) >= 0;
+    vocabulary->merges[rank] = (Merge){ids[0], ids[1], ids[2]};
+    *merge_slot(vocabulary, ids[0], ids[1]) = rank;
+    return true;
+}
+
+static bool load_merges(Vocabulary *vocabulary, Value merges, Error *error) {
+    vocabulary->merges = xcalloc(merges.count + 1, sizeof(Merge));
+    vocabulary->merge_slots = empty_slots(vocabulary);
+    Buffer joined = {0};
+    bool ok = true;
+    for (int32_t rank = 0; ok && (size_t)rank < merges.count; rank++)
+        ok = load_merge(vocabulary, merges.items[rank], rank, &joined) ||
+             error_set(error, "merge %d does not join two tokens into a third", rank);
+    buffer_free(&joined);
+    return ok;
+}
+
+bool vocabulary_load(Vocabulary *vocabulary, Value file, Value config, Error *error) {
+    Value model = dict_get(file, "model");
+    *vocabulary = (Vocabulary){.ignore_merges = value_is_true(dict_get(model, "ignore_merges"))};
+    if (!check_model(model, error))
+        return false;
+    Value vocab = dict_get(model, "vocab"), merges = dict_get(model, "merges");
+    for (size_t i = 0; i < vocab.count; i++)
+        if (!count_id(vocabulary, dict_value(vocab, i), dict_key(vocab, i).text, error))
+            return false;
+    if (!vocab.count)
+        return error_set(error, "model.vocab is empty");
+    if (!load_added(vocabulary, file, config, vocab, error))
+        return false;
+    while (vocabulary->slot_mask < 2 * MAX(vocab.count, merges.count))
+        vocabulary->slot_mask = 2 * vocabulary->slot_mask + 1;
+    store_tokens(vocabulary, vocab);
+
+    for (int byte = 0; byte < 256; byte++) {
+        Text single = text_from(&(char){(char)byte}, 1, ORIGIN_TRUSTED);
+        vocabulary->byte_tokens[byte] = vocabulary_find(vocabulary, single);
+        if (vocabulary->byte_tokens[byte] < 0 && value_is_true(dict_get(model, "unk_token")))
+            return error_set(error, "model.unk_token is not supported, and byte 0x%02X needs it",
+                             (unsigned)byte);
+    }
+    return load_merges(vocabulary, merges, error);
+}
+
+void vocabulary_free(Vocabulary *vocabulary) {
+    free(vocabulary->offsets);
+    free(vocabulary->bytes);
+    free(vocabulary->added);
+    free(vocabulary->merges);
+    free(vocabulary->merge_slots);
+    free(vocabulary->token_slots);
+    *vocabulary = (Vocabulary){0};
+}

@@ -1,0 +1,52 @@
+/* The tokens and merges of a byte-level BPE. */
+#pragma once
+
+#include "../value.h"
+
+typedef struct {
+    int32_t left, right, result;
+} Merge;
+
+/* A token that is cut out of the text before BPE sees it. */
+typedef struct {
+    Text content;
+    int32_t id;
+    bool special;    /* replies leave it out */
+    bool control;    /* client text can't spell it: all but runs of white space */
+    bool normalized; /* looked for only between the tokens that are not */
+    TrimSides takes_space;
+} AddedToken;
+
+typedef struct {
+    int32_t count;
+    uint32_t *offsets; /* [count + 1], into `bytes`; an unused id is empty */
+    char *bytes;
+    int32_t byte_tokens[256]; /* -1 where the vocabulary lacks the byte */
+    bool ignore_merges;       /* a word that is a token is taken whole */
+
+    AddedToken *added; /* longest first */
+    size_t added_count;
+
+    /* Open-addressed tables, in which -1 is free. */
+    Merge *merges;                      /* by rank */
+    int32_t *merge_slots, *token_slots; /* ranks by pair; ids by bytes, without added tokens */
+    size_t slot_mask;
+} Vocabulary;
+
+/* `file` is tokenizer.json and `config` tokenizer_config.json. Keeps nothing of either. Free the
+ * vocabulary after a failure too. */
+bool vocabulary_load(Vocabulary *vocabulary, Value file, Value config, Error *error);
+void vocabulary_free(Vocabulary *vocabulary);
+
+Text vocabulary_token(const Vocabulary *vocabulary, int32_t id);
+
+/* Each is -1 when there is none. */
+int32_t vocabulary_find(const Vocabulary *vocabulary, Text bytes);
+int32_t vocabulary_find_added(const Vocabulary *vocabulary, Text content);
+int32_t vocabulary_merge_rank(const Vocabulary *vocabulary, int32_t left, int32_t right);
+
+/* The settings of tokenizer_config.json that name a special token, such as "eos_token". */
+extern const char *const special_token_names[];
+
+/* The string that such a setting gives, in either of its forms; else undefined. */
+Value special_token(Value config, const char *name);

@@ -1,0 +1,146 @@
+#include "words.h"
+
+#include <xxhash.h>
+
+enum { CACHE_ENTRIES = 1 << 14, CACHED_BYTES = 30, CACHED_IDS = 8, SHORT_WORD = 128 };
+
+typedef struct { /* one cache line */
+    int32_t ids[CACHED_IDS];
+    uint8_t length, count;
+    char bytes[CACHED_BYTES];
+} CachedWord;
+
+struct Words {
+    const Vocabulary *vocabulary;
+    CachedWord cache[CACHE_ENTRIES]; /* direct-mapped */
+};
+
+/* A token of the word, in a linked list; -1 ends it, and is the id of one that was merged away. */
+typedef struct {
+    int32_t id, previous, next;
+} Symbol;
+
+typedef struct {
+    const Vocabulary *vocabulary;
+    Symbol *symbols;
+    uint64_t *heap; /* rank << 32 | position, least first; entries may be out of date */
+    size_t heap_count;
+} Merger;
+
+static void heap_push(Merger *merger, uint64_t entry) {
+    size_t at = merger->heap_count++;
+    for (; at && merger->heap[(at - 1) / 2] > entry; at = (at - 1) / 2)
+        merger->heap[at] = merger->heap[(at - 1) / 2];
+    merger->heap[at] = entry;
+}
+
+static uint64_t heap_pop(Merger *merger) {
+    uint64_t *heap = merger->heap, least = heap[0], last = heap[--merger->heap_count];
+    size_t at = 0;
+    for (size_t child; (child = 2 * at + 1) < merger->heap_count; at = child) {
+        child += child + 1 < merger->heap_count && heap[child + 1] < heap[child];
+        if (heap[child] >= last)
+            break;
+        heap[at] = heap[child];
+    }
+    heap[at] = last;
+    return least;
+}
+
+/* The rank of merging the symbol at `position` with the next, or -1. */
+static int32_t rank_at(const Merger *merger, int32_t position) {
+    const Symbol *left = &merger->symbols[position];
+    return left->id < 0 || left->next < 0 ? -1
+                                          : vocabulary_merge_rank(merger->vocabulary, left->id,
+                                                                  merger->symbols[left->next].id);
+}
+
+static void offer_pair(Merger *merger, int32_t position) {
+    int32_t rank = position < 0 ? -1 : rank_at(merger, position);
+    if (rank >= 0)
+        heap_push(merger, (uint64_t)rank << 32 | (uint64_t)position);
+}
+
+static void merge_all(Merger *merger, int32_t count) {
+    const Merge *merges = merger->vocabulary->merges;
+    Symbol *symbols = merger->symbols;
+    for (int32_t i = 0; i < count; i++)
+        offer_pair(merger, i);
+    while (merger->heap_count) {
+        uint64_t entry = heap_pop(merger);
+        int32_t position = (int32_t)(entry & INT32_MAX), rank = rank_at(merger, position);
+        if (rank < 0 || merges[rank].result != merges[entry >> 32].result)
+            continue;
+        Symbol *left = &symbols[position], *right = &symbols[left->next];
+        left->id = merges[rank].result;
+        left->next = right->next;
+        right->id = -1;
+        if (left->next >= 0)
+            symbols[left->next].previous = position;
+        offer_pair(merger, left->previous);
+        offer_pair(merger, position);
+    }
+}
+
+static void encode_afresh(const Vocabulary *vocabulary, Text word, IdList *out) {
+    int32_t whole = vocabulary->ignore_merges ? vocabulary_find(vocabulary, word) : -1;
+    if (whole >= 0) {
+        ids_push(out, whole);
+        return;
+    }
+    /* Each merge takes one entry from the heap and adds at most two. */
+    Symbol few_symbols[SHORT_WORD];
+    uint64_t few_entries[2 * SHORT_WORD];
+    Merger merger = {.vocabulary = vocabulary, .symbols = few_symbols, .heap = few_entries};
+    if (word.length > SHORT_WORD) {
+        merger.symbols = xmalloc(word.length * sizeof(Symbol));
+        merger.heap = xmalloc(2 * sizeof(uint64_t) * word.length);
+    }
+    int32_t count = 0;
+    for (size_t i = 0; i < word.length; i++) {
+        int32_t id = vocabulary->byte_tokens[(uint8_t)word.bytes[i]];
+        merger.symbols[count] = (Symbol){id, count - 1, count + 1};
+        count += id >= 0;
+    }
+    if (count) {
+        merger.symbols[count - 1].next = -1;
+        merge_all(&merger, count);
+        for (int32_t at = 0; at >= 0; at = merger.symbols[at].next)
+            ids_push(out, merger.symbols[at].id);
+    }
+    if (merger.symbols != few_symbols) {
+        free(merger.symbols);
+        free(merger.heap);
+    }
+}
+
+void words_encode(Words *words, Text word, IdList *out) {
+    if (word.length > CACHED_BYTES) {
+        encode_afresh(words->vocabulary, word, out);
+        return;
+    }
+    CachedWord *cached = &words->cache[XXH3_64bits(word.bytes, word.length) % CACHE_ENTRIES];
+    if (cached->length == word.length && memcmp(cached->bytes, word.bytes, word.length) == 0) {
+        ids_add(out, cached->ids, cached->count);
+        return;
+    }
+    size_t start = out->count;
+    encode_afresh(words->vocabulary, word, out);
+    size_t count = out->count - start;
+    if (count && count <= CACHED_IDS) {
+        cached->length = (uint8_t)word.length;
+        cached->count = (uint8_t)count;
+        memcpy(cached->bytes, word.bytes, word.length);
+        memcpy(cached->ids, out->ids + start, count * sizeof(int32_t));
+    }
+}
+
+Words *words_new(const Vocabulary *vocabulary) {
+    Words *words = xcalloc(1, sizeof *words);
+    words->vocabulary = vocabulary;
+    return words;
+}
+
+void words_free(Words *words) {
+    free(words);
+}

@@ -1,0 +1,33 @@
+/* A chat as its template takes it. */
+#pragma once
+
+#include "../jinja/template.h"
+
+typedef struct {
+    Arena *arena;
+    const Template *template;
+    Value messages;     /* a list */
+    Value tools;        /* a list with something in it, or none */
+    Value settings;     /* a dict of the other variables */
+    bool opens_reply;   /* add_generation_prompt */
+    size_t input_bytes; /* of the request, which the template's limits follow */
+} Chat;
+
+bool chat_render(const Chat *chat, Text *out, Error *error);
+
+/* Invented messages, with which to see what a template does. */
+
+#define SAMPLE_WORD "\u046E" /* real text is unlikely to begin with its first token */
+#define SAMPLE_FUNCTION "sample_function"
+#define SAMPLE_ARGUMENT "sample_argument"
+
+/* The chat with its first `kept` messages, then one for each letter of `script`, whose content is
+ * SAMPLE_WORD and that letter:
+ *
+ *     s  system    u  user    a  assistant    t  a tool's result
+ *     c  a call    r  a call after reasoning  n  a call with null for content
+ */
+Chat chat_continued(const Chat *chat, size_t kept, const char *script);
+
+/* A list of one tool, SAMPLE_FUNCTION. */
+Value sample_tools(Arena *arena);

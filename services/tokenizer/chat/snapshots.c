@@ -1,0 +1,78 @@
+/* Each place is found by rendering a likely later prompt, with this request's own settings, and
+ * comparing ids. Nothing here knows what any template writes. */
+#include "snapshots.h"
+
+/* No ids, if the template refuses the chat. */
+static IdList encode_continued(Encoder *encoder, const Chat *chat, size_t kept,
+                               const char *script) {
+    Chat continued = chat_continued(chat, kept, script);
+    IdList ids = {0};
+    Text text;
+    Error ignored;
+    if (!chat_render(&continued, &text, &ignored) || !encoder_encode(encoder, text, &ids, &ignored))
+        ids.count = 0;
+    return ids;
+}
+
+/* How many leading ids `prompt` has in common with that continuation of the chat. */
+static size_t shared_with(Encoder *encoder, const IdList *prompt, const Chat *chat, size_t kept,
+                          const char *script) {
+    IdList later = encode_continued(encoder, chat, kept, script);
+    size_t shared = 0;
+    while (shared < MIN(prompt->count, later.count) && prompt->ids[shared] == later.ids[shared])
+        shared++;
+    ids_free(&later);
+    return shared;
+}
+
+/* How many ids at a prompt's end change once a tool call and its result follow, whether or not the
+ * client sends the reasoning back. That depends only on how the reply is opened, so a chat of one
+ * word tells it, and the real history need not be rendered again. */
+static size_t changed_by_next_call(Encoder *encoder, Chat chat) {
+    chat.tools = NONE;
+    IdList prompt = encode_continued(encoder, &chat, 0, "u");
+    size_t plain = shared_with(encoder, &prompt, &chat, 0, "uct");
+    size_t reasoned = shared_with(encoder, &prompt, &chat, 0, "urt");
+    size_t changed = plain && reasoned ? prompt.count - MIN(plain, reasoned) : 0;
+    ids_free(&prompt);
+    return changed;
+}
+
+static bool has_role(const Chat *chat, size_t index, const char *role) {
+    return value_is(dict_get(chat->messages.items[index], "role"), role);
+}
+
+/* Keeps them ascending and distinct, and leaves prefill at least one token. */
+static void add_position(Encoded *encoded, size_t prompt_length, size_t wanted) {
+    int32_t position = (int32_t)MIN(wanted, prompt_length - 1), *all = encoded->snapshot_positions;
+    size_t at = 0, count = encoded->snapshot_positions_count;
+    while (at < count && all[at] < position)
+        at++;
+    if (!position || (at < count && all[at] == position))
+        return;
+    memmove(all + at + 1, all + at, (count - at) * sizeof *all);
+    all[at] = position;
+    encoded->snapshot_positions_count++;
+}
+
+void snapshots_choose(const Chat *chat, const IdList *prompt, Encoder *encoder, Encoded *encoded) {
+    size_t length = prompt->count, count = chat->messages.count;
+    if (!length || !count)
+        return;
+    bool has_system = has_role(chat, 0, "system"), has_tools = value_is_true(chat->tools);
+
+    /* Another conversation with the same system message and tools. */
+    if (has_system || has_tools)
+        add_position(encoded, length, shared_with(encoder, prompt, chat, has_system, "u"));
+
+    /* The user's next message, at which a template may drop the reasoning since the last. */
+    size_t through_user = count;
+    while (through_user && !has_role(chat, through_user - 1, "user"))
+        through_user--;
+    if (through_user)
+        add_position(encoded, length, shared_with(encoder, prompt, chat, through_user, "au"));
+
+    /* The next turn of a tool loop. */
+    if (has_tools || through_user < count)
+        add_position(encoded, length, length - MIN(changed_by_next_call(encoder, *chat), length));
+}

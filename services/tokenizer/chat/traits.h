@@ -1,0 +1,19 @@
+/* What a chat template can take and how it writes, learned by rendering invented chats. */
+#pragma once
+
+#include "chat.h"
+#include "tokenizer.pb.h"
+
+typedef struct {
+    bool takes_tools;       /* shows their definitions to the model */
+    bool takes_late_system; /* writes a system message that is not first, where it stands */
+    bool wants_null;        /* writes a message's calls only when its content is null */
+    bool has_reasoning;
+    CallFormat call_format; /* none, also where calls have a form that the gateway can't read */
+} Traits;
+
+/* `empty` is a chat without messages or tools. Fails if the template renders no simple chat. */
+bool traits_probe(const Chat *empty, Text source, Traits *traits, Error *error);
+
+/* Whether the model's first words will be inside a think block. */
+bool prompt_opens_reasoning(Text prompt);

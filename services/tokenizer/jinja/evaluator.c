@@ -1,0 +1,334 @@
+/* Walks a compiled template. */
+#include "access.h"
+#include "print.h"
+#include "syntax.h"
+#include "template.h"
+
+/* A variable of a loop's body, a macro or a block. */
+typedef struct {
+    int symbol;
+    Value value;
+} Local;
+
+typedef struct {
+    Run run;
+    const Template *template;
+    Value variables;
+    Value *globals; /* by symbol */
+    Local *locals;  /* a stack */
+    size_t local_count, local_capacity;
+    size_t frame; /* the first local that the running macro can see */
+    size_t scope; /* the first local of the innermost scope */
+    int scope_depth;
+    Text result;
+} Evaluator;
+
+typedef enum { FLOW_ON, FLOW_BREAK, FLOW_CONTINUE } Flow;
+
+static Value evaluate(Evaluator *self, const Node *node);
+static Flow execute(Evaluator *self, const Node *statements, TextBuilder *out);
+
+/* Variables */
+
+static Value *find_local(Evaluator *self, int symbol, size_t lowest) {
+    run_spend(&self->run, (self->local_count - lowest) / 16);
+    for (size_t i = self->local_count; i > lowest; i--)
+        if (self->locals[i - 1].symbol == symbol)
+            return &self->locals[i - 1].value;
+    return NULL;
+}
+
+static Value look_up(Evaluator *self, int symbol) {
+    const Value *local = find_local(self, symbol, self->frame);
+    return local ? *local : self->globals[symbol];
+}
+
+static void assign(Evaluator *self, int symbol, Value value) {
+    Value *place =
+        self->scope_depth ? find_local(self, symbol, self->scope) : &self->globals[symbol];
+    if (place) {
+        *place = value;
+        return;
+    }
+    if (self->local_count == self->local_capacity) {
+        self->local_capacity = MAX(2 * self->local_capacity, 32);
+        Local *locals = run_take(&self->run, self->local_capacity, sizeof *locals);
+        if (self->local_count)
+            memcpy(locals, self->locals, self->local_count * sizeof *locals);
+        self->locals = locals;
+    }
+    self->locals[self->local_count++] = (Local){symbol, value};
+}
+
+/* Several targets unpack the value. */
+static void assign_targets(Evaluator *self, const Node *targets, Value value) {
+    if (!targets->next) {
+        assign(self, targets->symbol, value);
+        return;
+    }
+    Value list = to_list(&self->run, value);
+    size_t used = 0;
+    for (; targets && used < list.count; targets = targets->next)
+        assign(self, targets->symbol, list.items[used++]);
+    if (targets || used < list.count)
+        run_fail(&self->run, "%zu values don't match the names to unpack them into", list.count);
+}
+
+/* Returns what close_scope() needs. */
+static size_t open_scope(Evaluator *self) {
+    size_t outer = self->scope;
+    self->scope = self->local_count;
+    self->scope_depth++;
+    return outer;
+}
+
+static void close_scope(Evaluator *self, size_t outer) {
+    self->local_count = self->scope;
+    self->scope = outer;
+    self->scope_depth--;
+}
+
+/* Expressions */
+
+static Value capture(Evaluator *self, const Node *statements) {
+    TextBuilder out = {.run = &self->run};
+    size_t outer = open_scope(self);
+    execute(self, statements, &out);
+    close_scope(self, outer);
+    return value_string(builder_text(&out));
+}
+
+static Value evaluate_list(Evaluator *self, const Node *nodes) {
+    ListBuilder list = {.run = &self->run};
+    for (; nodes; nodes = nodes->next)
+        list_add(&list, evaluate(self, nodes));
+    return list_value(&list);
+}
+
+static Value call_builtin(Evaluator *self, const Node *node) {
+    Call call = {&self->run, node->builtin, .self = node->a ? evaluate(self, node->a) : UNDEFINED};
+    ListBuilder keywords = {.run = &self->run};
+    for (const Node *argument = node->list; argument; argument = argument->next) {
+        Value value = evaluate(self, argument->a);
+        if (argument->slot >= 0) {
+            call.arguments[argument->slot] = value;
+        } else {
+            list_add(&keywords, value_string(argument->name));
+            list_add(&keywords, value);
+        }
+    }
+    call.keywords = dict_from_pairs(&self->run, keywords.items, keywords.count / 2);
+    return node->builtin->call(&call);
+}
+
+/* Binds the macro's parameters in the scope that was just opened. */
+static void bind_arguments(Evaluator *self, const Node *macro, const Node *arguments,
+                           Value values) {
+    const Node *in_turn = macro->list;
+    for (size_t i = 0; i < values.count; i++, arguments = arguments->next) {
+        const Node *parameter = arguments->name.length ? macro->list : in_turn;
+        while (parameter && arguments->name.length && !text_equal(parameter->name, arguments->name))
+            parameter = parameter->next;
+        if (!parameter)
+            run_fail(&self->run, "the macro '%.*s' has no parameter for argument %zu",
+                     TEXT_SHOWN(macro->name), i + 1);
+        assign(self, parameter->symbol, values.items[i]);
+        in_turn = arguments->name.length ? in_turn : in_turn->next;
+    }
+    for (; in_turn; in_turn = in_turn->next)
+        if (!find_local(self, in_turn->symbol, self->scope))
+            assign(self, in_turn->symbol,
+                   in_turn->a ? evaluate(self, in_turn->a)
+                              : (Value){.kind = VALUE_UNDEFINED, .text = in_turn->name});
+}
+
+static Value call_macro(Evaluator *self, const Node *node) {
+    Value callee = look_up(self, node->symbol);
+    if (callee.kind != VALUE_CALLABLE || !callee.macro)
+        run_fail(&self->run, "'%.*s' is not a macro here", TEXT_SHOWN(node->name));
+    Value values = evaluate_list(self, node->list);
+    size_t outer_frame = self->frame, outer = open_scope(self);
+    self->frame = self->scope;
+    bind_arguments(self, callee.macro, node->list, values);
+    Value written = capture(self, callee.macro->b);
+    close_scope(self, outer);
+    self->frame = outer_frame;
+    return written;
+}
+
+/* A node whose first operand is `a`. */
+static Value evaluate_with(Evaluator *self, const Node *node, Value a) {
+    Run *run = &self->run;
+    switch (node->kind) {
+    case NODE_ATTRIBUTE:
+        return get_attribute(run, a, node->name);
+    case NODE_ITEM:
+        return get_item(run, a, evaluate(self, node->b));
+    case NODE_SLICE:
+        return get_slice(run, a, evaluate_list(self, node->list).items);
+    case NODE_NOT:
+        return value_bool(!value_is_true(a));
+    case NODE_AND:
+        return value_is_true(a) ? evaluate(self, node->b) : a;
+    case NODE_OR:
+        return value_is_true(a) ? a : evaluate(self, node->b);
+    case NODE_BINARY:
+        return operator_apply(run, node->operation, a, evaluate(self, node->b));
+    case NODE_CONDITIONAL:
+        return evaluate(self, value_is_true(a) ? node->b : node->c);
+    default:
+        REQUIRE(node->kind == NODE_ARGUMENT);
+        return a;
+    }
+}
+
+static Value evaluate_node(Evaluator *self, const Node *node) {
+    switch (node->kind) {
+    case NODE_CONSTANT:
+        return node->value;
+    case NODE_VARIABLE:
+        return look_up(self, node->symbol);
+    case NODE_ITEMS: {
+        Value list = evaluate_list(self, node->list);
+        return node->value.kind == VALUE_DICT
+                   ? dict_from_pairs(&self->run, list.items, list.count / 2)
+                   : value_items(node->value.kind, list.items, list.count);
+    }
+    case NODE_BUILTIN:
+        return call_builtin(self, node);
+    case NODE_CALL:
+        return call_macro(self, node);
+    case NODE_CAPTURE:
+        return capture(self, node->list);
+    default:
+        return evaluate_with(self, node, evaluate(self, node->a));
+    }
+}
+
+static Value evaluate(Evaluator *self, const Node *node) {
+    run_enter(&self->run);
+    self->run.line = node->line;
+    Value value = evaluate_node(self, node);
+    run_leave(&self->run);
+    return value;
+}
+
+/* Statements */
+
+/* In {{ 'a' + b + 'c' }} each part goes straight out, so that a long `b` is copied once. */
+static void write_expression(Evaluator *self, const Node *node, TextBuilder *out) {
+    Run *run = &self->run;
+    bool is_sum = node->kind == NODE_BINARY && node->operation == OP_ADD && node->a->is_string;
+    if (!is_sum) {
+        builder_add(out, to_text(run, evaluate(self, node)));
+        return;
+    }
+    run_enter(run);
+    write_expression(self, node->a, out);
+    Value part = evaluate(self, node->b);
+    if (part.kind != VALUE_STRING)
+        operator_refuse(run, OP_ADD, value_string(text_of("")), part);
+    builder_add(out, part.text);
+    run_leave(run);
+}
+
+static Value loop_items(Evaluator *self, const Node *node) {
+    Value all = to_list(&self->run, evaluate(self, node->a));
+    if (!node->condition)
+        return all;
+    ListBuilder kept = {.run = &self->run};
+    size_t outer = open_scope(self);
+    for (size_t i = 0; i < all.count; i++) {
+        assign_targets(self, node->list, all.items[i]);
+        if (value_is_true(evaluate(self, node->condition)))
+            list_add(&kept, all.items[i]);
+    }
+    close_scope(self, outer);
+    return list_value(&kept);
+}
+
+static Flow execute_for(Evaluator *self, const Node *node, TextBuilder *out) {
+    Loop *loop = run_take(&self->run, 1, sizeof *loop);
+    loop->list = loop_items(self, node);
+    Flow flow = FLOW_ON;
+    bool finished_once = false; /* in Jinja, `else` runs unless some pass reached the body's end */
+    for (size_t i = 0; i < loop->list.count && flow != FLOW_BREAK; i++) {
+        size_t outer = open_scope(self);
+        loop->index = i;
+        assign(self, LOOP_SYMBOL, (Value){.kind = VALUE_LOOP, .loop = loop});
+        assign_targets(self, node->list, loop->list.items[i]);
+        flow = execute(self, node->b, out);
+        finished_once |= flow == FLOW_ON;
+        close_scope(self, outer);
+    }
+    size_t outer = open_scope(self);
+    flow = execute(self, finished_once ? NULL : node->c, out);
+    close_scope(self, outer);
+    return flow;
+}
+
+static void execute_set(Evaluator *self, const Node *node) {
+    Value value = evaluate(self, node->a);
+    if (node->list) {
+        assign_targets(self, node->list, value);
+        return;
+    }
+    Value target = evaluate(self, node->b);
+    if (target.kind != VALUE_NAMESPACE)
+        run_fail(&self->run, "only a namespace's attributes can be set");
+    run_spend(&self->run, target.fields->count);
+    dict_put(self->run.arena, target.fields, node->name, value);
+}
+
+static Flow execute_one(Evaluator *self, const Node *node, TextBuilder *out) {
+    switch (node->kind) {
+    case NODE_OUTPUT:
+        write_expression(self, node->a, out);
+        return FLOW_ON;
+    case NODE_IF:
+        return execute(self, value_is_true(evaluate(self, node->a)) ? node->b : node->c, out);
+    case NODE_FOR:
+        return execute_for(self, node, out);
+    case NODE_SET:
+        execute_set(self, node);
+        return FLOW_ON;
+    case NODE_MACRO:
+        assign(self, node->symbol, (Value){.kind = VALUE_CALLABLE, .macro = node});
+        return FLOW_ON;
+    default:
+        return node->kind == NODE_BREAK ? FLOW_BREAK : FLOW_CONTINUE;
+    }
+}
+
+static Flow execute(Evaluator *self, const Node *statements, TextBuilder *out) {
+    Flow flow = FLOW_ON;
+    run_enter(&self->run);
+    for (; statements && flow == FLOW_ON; statements = statements->next)
+        flow = execute_one(self, statements, out);
+    run_leave(&self->run);
+    return flow;
+}
+
+static void render(void *context) {
+    Evaluator *self = context;
+    Value symbols = self->template->symbols;
+    self->globals = run_take(&self->run, symbols.count, sizeof(Value));
+    for (size_t i = 0; i < symbols.count; i++) {
+        Text name = symbols.items[i].text;
+        const Value *given = dict_find(self->variables, name);
+        self->globals[i] = builtin_find(builtin_functions, name) ? (Value){.kind = VALUE_CALLABLE}
+                           : given                               ? *given
+                                   : (Value){.kind = VALUE_UNDEFINED, .text = name};
+    }
+    TextBuilder out = {.run = &self->run};
+    execute(self, self->template->body, &out);
+    self->result = builder_text(&out);
+}
+
+bool template_render(const Template *template, Value variables, size_t input_bytes, Arena *arena,
+                     Text *out, Error *error) {
+    Evaluator evaluator = {.template = template, .variables = variables};
+    bool ok = run_guarded(&evaluator.run, arena, input_bytes, render, &evaluator, error);
+    *out = evaluator.result;
+    return ok;
+}

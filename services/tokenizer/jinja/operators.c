@@ -1,0 +1,204 @@
+#include "operators.h"
+
+#include <math.h>
+
+#include "access.h"
+#include "print.h"
+
+const char *const operator_spellings[] = {"==", "!=", "<", "<=", ">",  ">=", "in", "+",
+                                          "-",  "~",  "*", "/",  "//", "%",  "**", "-"};
+
+void operator_refuse(Run *run, Operator operation, Value left, Value right) {
+    require_defined(run, left);
+    require_defined(run, right);
+    run_fail(run, "'%s' can't take %s and %s", operator_spellings[operation], value_type_name(left),
+             value_type_name(right));
+}
+
+static bool items_equal(Run *run, Value a, Value b) {
+    bool equal = a.count == b.count;
+    run_enter(run);
+    for (size_t i = 0; equal && i < a.count; i++) {
+        const Value *other =
+            a.kind == VALUE_DICT ? find_member(run, b, dict_key(a, i)) : &b.items[i];
+        equal = other &&
+                values_equal(run, a.kind == VALUE_DICT ? dict_value(a, i) : a.items[i], *other);
+    }
+    run_leave(run);
+    return equal;
+}
+
+bool values_equal(Run *run, Value a, Value b) {
+    run_spend(run, 1);
+    if (value_is_number(a) && value_is_number(b))
+        return values_order(run, a, b) == 0;
+    if (a.kind != b.kind)
+        return false;
+    switch (a.kind) {
+    case VALUE_STRING:
+    case VALUE_BIG_INTEGER:
+        run_spend(run, MIN(a.text.length, b.text.length) / 32);
+        return text_equal(a.text, b.text);
+    case VALUE_LIST:
+    case VALUE_TUPLE:
+    case VALUE_DICT:
+        return items_equal(run, a, b);
+    case VALUE_NAMESPACE:
+        return a.fields == b.fields;
+    case VALUE_LOOP:
+        return a.loop == b.loop;
+    case VALUE_CALLABLE:
+        return a.macro == b.macro;
+    default:
+        return true;
+    }
+}
+
+#define SIGN_OF_DIFFERENCE(a, b) (((a) > (b)) - ((a) < (b)))
+
+double values_order(Run *run, Value a, Value b) {
+    if (value_is_whole(a) && value_is_whole(b))
+        return SIGN_OF_DIFFERENCE(a.integer, b.integer);
+    if (value_is_number(a) && value_is_number(b)) {
+        double x = value_to_double(a), y = value_to_double(b);
+        return isunordered(x, y) ? NAN : (double)SIGN_OF_DIFFERENCE(x, y);
+    }
+    if (a.kind == VALUE_STRING && b.kind == VALUE_STRING) {
+        run_scan(run, a.text);
+        int order = memcmp(a.text.bytes, b.text.bytes, MIN(a.text.length, b.text.length));
+        return order ? SIGN_OF_DIFFERENCE(order, 0)
+                     : SIGN_OF_DIFFERENCE(a.text.length, b.text.length);
+    }
+    if (a.kind != b.kind || !value_is_array(a))
+        operator_refuse(run, OP_LESS, a, b);
+    size_t at = 0, shared = MIN(a.count, b.count);
+    while (at < shared && values_equal(run, a.items[at], b.items[at]))
+        at++;
+    run_enter(run);
+    double order = at < shared ? values_order(run, a.items[at], b.items[at])
+                               : SIGN_OF_DIFFERENCE(a.count, b.count);
+    run_leave(run);
+    return order;
+}
+
+static bool contains(Run *run, Value container, Value item) {
+    if (container.kind == VALUE_DICT)
+        return find_member(run, container, item);
+    if (container.kind == VALUE_STRING) {
+        if (item.kind != VALUE_STRING)
+            operator_refuse(run, OP_IN, item, container);
+        run_scan(run, container.text);
+        return text_find(container.text, item.text, 0) >= 0;
+    }
+    Value list = to_list(run, container);
+    for (size_t i = 0; i < list.count; i++)
+        if (values_equal(run, list.items[i], item))
+            return true;
+    return false;
+}
+
+static Value float_arithmetic(Operator operation, double a, double b) {
+    if (operation == OP_MODULO || operation == OP_FLOOR_DIVIDE) {
+        double rest = fmod(a, b);
+        rest = rest == 0 ? copysign(0, b) : (rest < 0) != (b < 0) ? rest + b : rest;
+        return value_float(operation == OP_MODULO ? rest : copysign(round((a - rest) / b), a / b));
+    }
+    return value_float(operation == OP_ADD        ? a + b
+                       : operation == OP_SUBTRACT ? a - b
+                       : operation == OP_DIVIDE   ? a / b
+                       : operation == OP_POWER    ? pow(a, b)
+                                                  : a * b);
+}
+
+/* False when the result does not fit. */
+static bool whole_arithmetic(Operator operation, int64_t a, int64_t b, int64_t *result) {
+    switch (operation) {
+    case OP_ADD:
+        return !__builtin_add_overflow(a, b, result);
+    case OP_SUBTRACT:
+        return !__builtin_sub_overflow(a, b, result);
+    case OP_FLOOR_DIVIDE:
+    case OP_MODULO: {
+        if (a == INT64_MIN && b == -1)
+            return false;
+        bool rounds_down = a % b && (a < 0) != (b < 0);
+        *result = operation == OP_MODULO ? a % b + (rounds_down ? b : 0) : a / b - rounds_down;
+        return true;
+    }
+    case OP_POWER:
+        for (*result = 1; b; b /= 2)
+            if ((b % 2 && __builtin_mul_overflow(*result, a, result)) ||
+                (b > 1 && __builtin_mul_overflow(a, a, &a)))
+                return false;
+        return true;
+    default:
+        return !__builtin_mul_overflow(a, b, result);
+    }
+}
+
+static Value arithmetic(Run *run, Operator operation, Value a, Value b) {
+    bool is_root = operation == OP_POWER && value_to_double(b) < 0;
+    bool divides = operation >= OP_DIVIDE && operation <= OP_MODULO;
+    if ((divides && !value_is_true(b)) || (is_root && !value_is_true(a)))
+        run_fail(run, "division by zero");
+    if (!value_is_whole(a) || !value_is_whole(b) || operation == OP_DIVIDE || is_root)
+        return float_arithmetic(operation, value_to_double(a), value_to_double(b));
+    int64_t result;
+    if (!whole_arithmetic(operation, a.integer, b.integer, &result))
+        run_fail(run, "an integer beyond 64 bits is not supported");
+    return value_integer(result);
+}
+
+/* `times` copies of the strings, or of the lists, in `parts`. */
+static Value join_parts(Run *run, const Value *parts, size_t count, int64_t times) {
+    TextBuilder text = {.run = run};
+    ListBuilder list = {.run = run};
+    for (int64_t time = 0; time < times; time++)
+        for (const Value *part = parts; part < parts + count; part++) {
+            run_spend(run, 1);
+            if (part->kind == VALUE_STRING)
+                builder_add(&text, part->text);
+            for (size_t i = 0; part->kind != VALUE_STRING && i < part->count; i++)
+                list_add(&list, part->items[i]);
+        }
+    return parts->kind == VALUE_STRING ? value_string(builder_text(&text))
+                                       : value_items(parts->kind, list.items, list.count);
+}
+
+static bool is_repeatable(Value value) {
+    return value.kind == VALUE_STRING || value_is_array(value);
+}
+
+Value operator_apply(Run *run, Operator operation, Value left, Value right) {
+    switch (operation) {
+    case OP_EQUAL:
+        return value_bool(values_equal(run, left, right));
+    case OP_UNEQUAL:
+        return value_bool(!values_equal(run, left, right));
+    case OP_LESS:
+        return value_bool(values_order(run, left, right) < 0);
+    case OP_LESS_EQUAL:
+        return value_bool(values_order(run, left, right) <= 0);
+    case OP_GREATER:
+        return value_bool(values_order(run, left, right) > 0);
+    case OP_GREATER_EQUAL:
+        return value_bool(values_order(run, left, right) >= 0);
+    case OP_IN:
+        return value_bool(contains(run, right, left));
+    case OP_CONCAT:
+        return join_parts(
+            run, (Value[]){value_string(to_text(run, left)), value_string(to_text(run, right))}, 2,
+            1);
+    default:
+        break;
+    }
+    if (value_is_number(left) && value_is_number(right))
+        return arithmetic(run, operation, left, right);
+    if (operation == OP_ADD && left.kind == right.kind && is_repeatable(left))
+        return join_parts(run, (Value[]){left, right}, 2, 1);
+    if (operation == OP_MULTIPLY && is_repeatable(left) && value_is_whole(right))
+        return join_parts(run, &left, 1, right.integer);
+    if (operation == OP_MULTIPLY && value_is_whole(left) && is_repeatable(right))
+        return join_parts(run, &right, 1, left.integer);
+    operator_refuse(run, operation, left, right);
+}

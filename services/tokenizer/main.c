@@ -1,0 +1,79 @@
+/* coppice-tokenizer: turns chats and text into token ids, and gives out the id -> bytes table. */
+#include <malloc.h>
+
+#include "base/clock.h"
+#include "bus/service.h"
+#include "checkpoint/hub_cache.h"
+#include "tokenizer.h"
+
+typedef struct {
+    Service *service;
+    Tokenizer *tokenizer;
+} Server;
+
+static void send_vocabulary(const Server *server, uint64_t request) {
+    Envelope answer = {.request = request,
+                       .which_body = Envelope_vocabulary_tag,
+                       .vocabulary = server->tokenizer->info};
+    Buffer table = {0};
+    tokenizer_write_table(server->tokenizer, &table);
+    bus_send(server->service->gateway, 0, &answer, table.data, table.length);
+    buffer_free(&table);
+}
+
+static void send_encoding(const Server *server, const Message *message) {
+    const Envelope *asked = message->envelope;
+    Bus *gateway = server->service->gateway;
+    double start = clock_ms();
+    Prompt prompt;
+    Error error;
+    if (!tokenizer_encode(server->tokenizer, asked->encode.chat, message->payload,
+                          message->payload_bytes, &prompt, &error)) {
+        bus_send_failure(gateway, 0, asked->request, true, &error);
+        return;
+    }
+    Envelope answer = {
+        .request = asked->request, .which_body = Envelope_encoded_tag, .encoded = prompt.encoded};
+    bus_send(gateway, 0, &answer, prompt.ids, prompt.count * sizeof *prompt.ids);
+    log_debug("%zu bytes became %zu tokens in %.2f ms", message->payload_bytes, prompt.count,
+              clock_ms() - start);
+}
+
+static void on_message(void *context, const Message *message) {
+    const Envelope *envelope = message->envelope;
+    if (envelope->which_body == Envelope_encode_tag)
+        send_encoding(context, message);
+    else if (envelope->which_body == Envelope_ask_vocabulary_tag)
+        send_vocabulary(context, envelope->request);
+}
+
+static void log_summary(const Tokenizer *tokenizer, double load_ms) {
+    const Traits *traits = &tokenizer_tool_template(tokenizer)->traits;
+    log_debug("loaded %d tokens in %.0f ms", tokenizer->info.count, load_ms);
+    if (!tokenizer->plain.template)
+        log_warning("the model has no chat template, so it serves only /v1/completions");
+    if (traits->takes_tools && traits->call_format == CALL_FORMAT_NONE)
+        log_warning("the chat template writes tool calls in a form that Coppice does not read");
+}
+
+static bool serve(Service *service, Error *error) {
+    double start = clock_ms();
+    char *folder = checkpoint_locate(service->options.model, error);
+    if (!folder)
+        return false;
+    Server server = {service, tokenizer_load(folder, service->options.reasoning, error)};
+    free(folder);
+    if (!server.tokenizer)
+        return false;
+    malloc_trim(0); /* the parsed tokenizer.json was several times the size of what is kept */
+    log_summary(server.tokenizer, clock_ms() - start);
+    bool joined = service_join(service, on_message, &server, error);
+    if (joined)
+        service_run(service);
+    tokenizer_free(server.tokenizer);
+    return joined;
+}
+
+int main(int argc, char **argv) {
+    return service_main(ROLE_TOKENIZER, argc, argv, serve);
+}

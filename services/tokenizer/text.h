@@ -1,0 +1,66 @@
+/* A view of valid UTF-8 that knows who wrote each byte. It may hold NULs and ends with none. */
+#pragma once
+
+#include <stdint.h>
+#include <string.h>
+
+#include "arena.h"
+
+enum { MAX_TEXT_BYTES = 1 << 28 };
+
+/* Only trusted bytes can spell a control token. */
+typedef enum { ORIGIN_TRUSTED, ORIGIN_CLIENT } Origin;
+
+typedef struct {
+    const char *bytes;
+    const uint8_t *origins; /* an Origin for each byte, or NULL when all have `origin` */
+    uint32_t length;
+    Origin origin;
+} Text;
+
+/* For "%.*s" in a message. */
+#define TEXT_SHOWN(text) (int)MIN((text).length, 200), (text).bytes
+
+static inline Text text_from(const char *bytes, size_t length, Origin origin) {
+    return (Text){.bytes = bytes, .length = (uint32_t)length, .origin = origin};
+}
+
+static inline Text text_of(const char *literal) {
+    return text_from(literal, strlen(literal), ORIGIN_TRUSTED);
+}
+
+static inline Text text_slice(Text text, size_t start, size_t end) {
+    return (Text){text.bytes + start, text.origins ? text.origins + start : NULL,
+                  (uint32_t)(end - start), text.origin};
+}
+
+static inline bool text_equal(Text a, Text b) {
+    return a.length == b.length && memcmp(a.bytes, b.bytes, a.length) == 0;
+}
+
+static inline bool text_is(Text text, const char *literal) {
+    return text_equal(text, text_of(literal));
+}
+
+/* Bytes from outside, with U+FFFD for each invalid sequence. Copies only when there is one. */
+Text text_repaired(Arena *arena, const char *bytes, size_t length, Origin origin);
+
+bool text_is_trusted(Text text);
+bool text_starts_with(Text text, Text part);
+bool text_ends_with(Text text, Text part);
+
+/* The offset of the first `part` at or after `from`, or -1. */
+ptrdiff_t text_find(Text text, Text part, size_t from);
+
+/* Characters. Both return the character at an offset, and move the offset past it. */
+int32_t text_next(Text text, size_t *offset);
+int32_t text_previous(Text text, size_t *offset);
+size_t text_count_characters(Text text);
+
+typedef enum { TRIM_START = 1, TRIM_END = 2, TRIM_BOTH = 3 } TrimSides;
+typedef bool CharacterClass(int32_t character);
+
+bool is_unicode_space(int32_t character); /* the White_Space property */
+bool is_python_space(int32_t character);  /* those, and U+001C to U+001F */
+
+Text text_trim(Text text, TrimSides sides, CharacterClass *is_trimmed);

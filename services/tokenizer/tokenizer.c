@@ -1,0 +1,193 @@
+#include "tokenizer.h"
+
+#include "chat/history.h"
+#include "chat/snapshots.h"
+#include "model_files.h"
+#include "value_json.h"
+
+enum { MAX_PAYLOAD_BYTES = MAX_TEXT_BYTES / 4 }; /* repairing its UTF-8 may triple it */
+
+/* The variables that a template gets beside the messages and tools. The request's own come last,
+ * where they can't replace a special token. */
+static Value chat_settings(Tokenizer *tokenizer, Value kwargs) {
+    Arena *arena = &tokenizer->request;
+    Value tokens = tokenizer->special_tokens;
+    size_t count = tokens.count + kwargs.count;
+    Value *items = arena_take(arena, 2 * count * sizeof *items);
+    for (size_t i = 0; i < 2 * count; i++)
+        items[i] = i < 2 * tokens.count ? tokens.items[i] : kwargs.items[i - 2 * tokens.count];
+    Value settings = value_items(VALUE_DICT, items, count);
+    if (value_is_absent(dict_get(settings, "enable_thinking"))) {
+        dict_remove(&settings, "enable_thinking");
+        if (tokenizer->reasoning != SWITCH_AUTO)
+            dict_put(arena, &settings, text_of("enable_thinking"),
+                     value_bool(tokenizer->reasoning == SWITCH_ON));
+    }
+    return settings;
+}
+
+/* Loading */
+
+/* They point into the vocabulary, which outlives the config. */
+static void keep_special_tokens(Tokenizer *tokenizer, Value config) {
+    const Vocabulary *vocabulary = &tokenizer->encoder->vocabulary;
+    Value *dict = &tokenizer->special_tokens;
+    *dict = value_items(VALUE_DICT, NULL, 0);
+    for (const char *const *name = special_token_names; *name; name++) {
+        Value token = special_token(config, *name);
+        int32_t id =
+            token.kind == VALUE_STRING ? vocabulary_find_added(vocabulary, token.text) : -1;
+        if (id < 0)
+            continue;
+        dict->items = xrealloc(dict->items, 2 * (dict->count + 1) * sizeof(Value));
+        dict->items[2 * dict->count] = value_string(text_of(*name));
+        dict->items[2 * dict->count++ + 1] = value_string(vocabulary_token(vocabulary, id));
+    }
+}
+
+static bool load_template(Tokenizer *tokenizer, const char *folder, Value config, const char *name,
+                          ChatTemplate *out, Error *error) {
+    TemplateSource source;
+    if (!model_find_template(&tokenizer->request, folder, config, name, &source, error))
+        return false;
+    if (!source.path)
+        return true;
+    out->template = template_compile(source.text, error);
+    Chat empty = {.arena = &tokenizer->request,
+                  .template = out->template,
+                  .tools = NONE,
+                  .settings = chat_settings(tokenizer, value_items(VALUE_DICT, NULL, 0)),
+                  .opens_reply = true};
+    if (out == &tokenizer->for_tools)
+        empty.tools = sample_tools(empty.arena);
+    return (out->template && traits_probe(&empty, source.text, &out->traits, error)) ||
+           error_wrap(error, "the chat template in %s", source.path);
+}
+
+static bool load(Tokenizer *tokenizer, const char *folder, Error *error) {
+    Arena *arena = &tokenizer->request;
+    const char *path = model_path(arena, folder, "tokenizer.json");
+    Value file, config;
+    if (!value_from_file(arena, path, &file, error) ||
+        !model_read_tokenizer_config(arena, folder, &config, error))
+        return false;
+    tokenizer->encoder = encoder_load(file, config, error);
+    if (!tokenizer->encoder)
+        return error_wrap(error, "%s", path);
+    keep_special_tokens(tokenizer, config);
+    if (!model_read_generation(arena, folder, config, &tokenizer->encoder->vocabulary,
+                               &tokenizer->info, error) ||
+        !load_template(tokenizer, folder, config, "default", &tokenizer->plain, error) ||
+        !load_template(tokenizer, folder, config, "tool_use", &tokenizer->for_tools, error))
+        return false;
+    const Traits *tool_traits = &tokenizer_tool_template(tokenizer)->traits;
+    tokenizer->info.call_format = tool_traits->call_format;
+    tokenizer->info.has_reasoning =
+        tool_traits->has_reasoning || tokenizer->plain.traits.has_reasoning;
+    return true;
+}
+
+Tokenizer *tokenizer_load(const char *folder, Switch reasoning, Error *error) {
+    Tokenizer *tokenizer = xcalloc(1, sizeof *tokenizer);
+    tokenizer->reasoning = reasoning;
+    if (!load(tokenizer, folder, error)) {
+        tokenizer_free(tokenizer);
+        return NULL;
+    }
+    arena_free(&tokenizer->request);
+    return tokenizer;
+}
+
+void tokenizer_free(Tokenizer *tokenizer) {
+    if (!tokenizer)
+        return;
+    encoder_free(tokenizer->encoder);
+    template_free(tokenizer->plain.template);
+    template_free(tokenizer->for_tools.template);
+    free(tokenizer->special_tokens.items);
+    arena_free(&tokenizer->request);
+    ids_free(&tokenizer->ids);
+    free(tokenizer);
+}
+
+const ChatTemplate *tokenizer_tool_template(const Tokenizer *tokenizer) {
+    return tokenizer->for_tools.template ? &tokenizer->for_tools : &tokenizer->plain;
+}
+
+void tokenizer_write_table(const Tokenizer *tokenizer, Buffer *out) {
+    const Vocabulary *vocabulary = &tokenizer->encoder->vocabulary;
+    size_t count = (size_t)vocabulary->count;
+    buffer_add(out, vocabulary->offsets, (count + 1) * sizeof(uint32_t));
+    char *special = memset(buffer_extend(out, count), 0, count);
+    for (size_t i = 0; i < vocabulary->added_count; i++)
+        special[vocabulary->added[i].id] = (char)vocabulary->added[i].special;
+    buffer_add(out, vocabulary->bytes, vocabulary->offsets[count]);
+}
+
+/* Requests */
+
+static bool read_chat(Tokenizer *tokenizer, Text payload, Chat *chat, Error *error) {
+    Value request;
+    if (!value_from_json(&tokenizer->request, payload, &request, error))
+        return false;
+    Value messages = dict_get(request, "messages"), tools = dict_get(request, "tools");
+    Value kwargs = dict_get(request, "chat_template_kwargs");
+    Value opens_reply = dict_get(request, "add_generation_prompt");
+    if (!list_count(messages))
+        return error_set(error, "messages must be a list of at least one message");
+    if (!value_is_absent(tools) && tools.kind != VALUE_LIST)
+        return error_set(error, "tools must be a list");
+    if (!value_is_absent(kwargs) && kwargs.kind != VALUE_DICT)
+        return error_set(error, "chat_template_kwargs must be an object");
+
+    const ChatTemplate *chosen =
+        list_count(tools) ? tokenizer_tool_template(tokenizer) : &tokenizer->plain;
+    if (!chosen->template)
+        return error_set(error,
+                         "this model has no chat template; send it text, at /v1/completions");
+    if (list_count(tools) && !chosen->traits.takes_tools)
+        return error_set(error, "this model's chat template has no place for tools");
+    *chat = (Chat){
+        .arena = &tokenizer->request,
+        .template = chosen->template,
+        .messages = messages,
+        .tools = list_count(tools) ? tools : NONE,
+        .settings = chat_settings(
+            tokenizer, value_is_absent(kwargs) ? value_items(VALUE_DICT, NULL, 0) : kwargs),
+        .opens_reply = value_is_absent(opens_reply) || value_is_true(opens_reply),
+        .input_bytes = payload.length,
+    };
+    return history_fit(chat, &chosen->traits, error);
+}
+
+static bool encode_chat(Tokenizer *tokenizer, Text payload, Prompt *prompt, Error *error) {
+    Chat chat;
+    if (!read_chat(tokenizer, payload, &chat, error))
+        return false;
+    if (!chat_render(&chat, &prompt->text, error))
+        return error_wrap(error, "the model's chat template refuses this request");
+    if (!encoder_encode(tokenizer->encoder, prompt->text, &tokenizer->ids, error))
+        return false;
+    if (tokenizer->ids.count <= MAX_CONTEXT)
+        snapshots_choose(&chat, &tokenizer->ids, tokenizer->encoder, &prompt->encoded);
+    prompt->encoded.in_reasoning = prompt_opens_reasoning(prompt->text);
+    return true;
+}
+
+bool tokenizer_encode(Tokenizer *tokenizer, bool is_chat, const char *payload, size_t bytes,
+                      Prompt *prompt, Error *error) {
+    if (bytes > MAX_PAYLOAD_BYTES)
+        return error_set(error, "the prompt is longer than %d bytes", MAX_PAYLOAD_BYTES);
+    arena_reset(&tokenizer->request);
+    if (tokenizer->ids.capacity > 2 * (size_t)MAX_CONTEXT)
+        ids_free(&tokenizer->ids);
+    tokenizer->ids.count = 0;
+    *prompt = (Prompt){.text = text_repaired(&tokenizer->request, payload, bytes,
+                                             is_chat ? ORIGIN_CLIENT : ORIGIN_TRUSTED)};
+    bool ok = is_chat
+                  ? encode_chat(tokenizer, prompt->text, prompt, error)
+                  : encoder_encode_framed(tokenizer->encoder, prompt->text, &tokenizer->ids, error);
+    prompt->ids = tokenizer->ids.ids;
+    prompt->count = tokenizer->ids.count;
+    return ok;
+}

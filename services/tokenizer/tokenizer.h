@@ -1,0 +1,45 @@
+/* A model's whole way from a request to token ids. It reads files only while it loads. */
+#pragma once
+
+#include "base/options.h"
+#include "bpe/encoder.h"
+#include "chat/traits.h"
+
+typedef struct {
+    Template *template; /* NULL when the model has none */
+    Traits traits;
+} ChatTemplate;
+
+typedef struct {
+    VocabularyInfo info;
+    Encoder *encoder;
+    ChatTemplate plain, for_tools; /* most models have only the first, and use it for both */
+
+    /* Private. */
+    Switch reasoning;
+    Value special_tokens; /* a dict: bos_token and so on */
+    Arena request;        /* of the latest request */
+    IdList ids;
+} Tokenizer;
+
+/* Valid until the next request. */
+typedef struct {
+    Text text;
+    const int32_t *ids;
+    size_t count;
+    Encoded encoded;
+} Prompt;
+
+/* `reasoning` is what enable_thinking is when a request does not say. Errors name the file. */
+Tokenizer *tokenizer_load(const char *folder, Switch reasoning, Error *error);
+void tokenizer_free(Tokenizer *tokenizer);
+
+/* The template that a request with tools gets. */
+const ChatTemplate *tokenizer_tool_template(const Tokenizer *tokenizer);
+
+/* Appends the payload of VocabularyInfo. */
+void tokenizer_write_table(const Tokenizer *tokenizer, Buffer *out);
+
+/* Takes the payload of Encode, which must outlive the prompt. A failure is the request's fault. */
+bool tokenizer_encode(Tokenizer *tokenizer, bool is_chat, const char *payload, size_t bytes,
+                      Prompt *prompt, Error *error);

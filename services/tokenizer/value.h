@@ -1,0 +1,110 @@
+/* JSON's and a template's values, with Python's types. They are small, passed by copy, and point
+ * into an arena. A zeroed one is undefined. */
+#pragma once
+
+#include "text.h"
+
+typedef enum {
+    VALUE_UNDEFINED, /* `text` may name what was missing */
+    VALUE_NONE,
+    VALUE_BOOL, /* in `integer`, as in Python */
+    VALUE_INTEGER,
+    VALUE_FLOAT,
+    VALUE_BIG_INTEGER, /* beyond 64 bits: its digits, in `text` */
+    VALUE_STRING,
+    VALUE_LIST,
+    VALUE_TUPLE,
+    VALUE_DICT,
+    VALUE_NAMESPACE,
+    VALUE_LOOP,
+    VALUE_CALLABLE,
+} ValueKind;
+
+typedef struct Value Value;
+
+struct Value {
+    ValueKind kind;
+    union {
+        int64_t integer;
+        double real;
+        Text text;
+        struct {
+            Value *items; /* a dict has two for each member: key, then value */
+            size_t count;
+        };
+        Value *fields; /* of a namespace: a dict that its copies share */
+        const struct Loop *loop;
+        const struct Node *macro; /* NULL for a built-in */
+    };
+};
+
+#define UNDEFINED ((Value){.kind = VALUE_UNDEFINED})
+#define NONE ((Value){.kind = VALUE_NONE})
+
+static inline Value value_bool(bool truth) {
+    return (Value){.kind = VALUE_BOOL, .integer = truth};
+}
+
+static inline Value value_integer(int64_t integer) {
+    return (Value){.kind = VALUE_INTEGER, .integer = integer};
+}
+
+static inline Value value_float(double real) {
+    return (Value){.kind = VALUE_FLOAT, .real = real};
+}
+
+static inline Value value_string(Text text) {
+    return (Value){.kind = VALUE_STRING, .text = text};
+}
+
+static inline Value value_items(ValueKind kind, Value *items, size_t count) {
+    return (Value){.kind = kind, .items = items, .count = count};
+}
+
+static inline bool value_is_absent(Value value) {
+    return value.kind == VALUE_UNDEFINED || value.kind == VALUE_NONE;
+}
+
+static inline bool value_is_whole(Value value) {
+    return value.kind == VALUE_INTEGER || value.kind == VALUE_BOOL;
+}
+
+static inline bool value_is_number(Value value) {
+    return value_is_whole(value) || value.kind == VALUE_FLOAT;
+}
+
+static inline double value_to_double(Value number) {
+    return number.kind == VALUE_FLOAT ? number.real : (double)number.integer;
+}
+
+static inline bool value_is_array(Value value) {
+    return value.kind == VALUE_LIST || value.kind == VALUE_TUPLE;
+}
+
+static inline bool value_is(Value value, const char *literal) {
+    return value.kind == VALUE_STRING && text_is(value.text, literal);
+}
+
+bool value_is_true(Value value);
+const char *value_type_name(Value value);
+
+/* The length of a list; 0 for any other value. */
+size_t list_count(Value list);
+
+static inline Value dict_key(Value dict, size_t index) {
+    return dict.items[2 * index];
+}
+
+static inline Value dict_value(Value dict, size_t index) {
+    return dict.items[2 * index + 1];
+}
+
+/* The member's value, in place. NULL when it is absent or `dict` is no dict. */
+Value *dict_find(Value dict, Text key);
+
+/* Undefined in those cases. */
+Value dict_get(Value dict, const char *key);
+
+/* Replaces a member in place, or adds one to a copy. */
+void dict_put(Arena *arena, Value *dict, Text key, Value value);
+void dict_remove(Value *dict, const char *key);

@@ -1,0 +1,162 @@
+"""The BPE against the `tokenizers` library."""
+
+import json
+import random
+
+import pytest
+from text_driver import Driver, load_error, random_text, train_tokenizer, write_qwen
+from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers, processors
+
+CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+def split_by(digits):
+    return pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(CONTRACTIONS + digits + REST), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+
+
+def like_qwen2(rng):
+    tokenizer = train_tokenizer(rng, split_by(r"\p{N}"))
+    tokenizer.normalizer = normalizers.NFC()
+    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>", "<|im"])
+    tokenizer.add_tokens([AddedToken("<think>", normalized=False)])
+    return tokenizer
+
+
+def like_llama3(rng):
+    tokenizer = train_tokenizer(rng, split_by(r"\p{N}{1,3}"), ignore_merges=True)
+    description = json.loads(tokenizer.to_str())
+    del description["model"]["merges"][::3]  # so that taking a word whole makes a difference
+    description["model"]["merges"] = [" ".join(pair) for pair in description["model"]["merges"]]
+    tokenizer = Tokenizer.from_str(json.dumps(description))
+    tokenizer.add_special_tokens(["<|begin_of_text|>"])
+    bos = ("<|begin_of_text|>", tokenizer.token_to_id("<|begin_of_text|>"))
+    tokenizer.post_processor = processors.Sequence(
+        [
+            processors.ByteLevel(),
+            processors.TemplateProcessing(single=f"{bos[0]} $A", special_tokens=[bos]),
+        ]
+    )
+    return tokenizer
+
+
+def like_smollm(rng, individual_digits=True):
+    steps = [pre_tokenizers.Digits(individual_digits), pre_tokenizers.ByteLevel(False)]
+    return train_tokenizer(rng, pre_tokenizers.Sequence(steps), ["<|endoftext|>"])
+
+
+def with_odd_added_tokens(rng):
+    tokenizer = like_smollm(rng, individual_digits=False)
+    tokenizer.add_tokens(
+        [
+            AddedToken("<left>", lstrip=True, normalized=False),
+            AddedToken("<right>", rstrip=True, normalized=False),
+            AddedToken("x<le", normalized=True),
+            AddedToken("   ", normalized=True),
+        ]
+    )
+    return tokenizer
+
+
+def assert_same_ids(driver, oracle, count):
+    rng = random.Random(7)
+    added = [token.content for token in oracle.get_added_tokens_decoder().values()][:20]
+    for _ in range(count):
+        text = random_text(rng, [*added, "x"])
+        assert driver.raw(text) == oracle.encode(text).ids, ascii(text)
+
+
+@pytest.mark.parametrize("make", [like_qwen2, like_llama3, like_smollm, with_odd_added_tokens])
+def test_a_trained_tokenizer(build, tmp_path, make):
+    oracle = make(random.Random(1))
+    oracle.save(str(tmp_path / "tokenizer.json"))
+    with Driver(build, tmp_path) as driver:
+        assert_same_ids(driver, oracle, 1500)
+
+
+@pytest.mark.hub
+def test_smollm(build, smollm):
+    with Driver(build, smollm) as driver:
+        assert_same_ids(driver, Tokenizer.from_file(str(smollm / "tokenizer.json")), 1500)
+
+
+def test_qwen(build, data, tmp_path):
+    oracle = Tokenizer.from_file(str(write_qwen(data, tmp_path) / "tokenizer.json"))
+    golden = json.loads((data / "data/tokenizer/golden_encodings.json").read_text())["entries"]
+    assert len(golden) == 64
+    with Driver(build, tmp_path) as driver:
+        for entry in golden:
+            assert driver.raw(entry["text"]) == entry["ids"], entry["text"]
+        assert_same_ids(driver, oracle, 3000)
+
+
+@pytest.fixture(scope="module")
+def small(build, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("small")
+    oracle = like_qwen2(random.Random(1))
+    oracle.save(str(folder / "tokenizer.json"))
+    with Driver(build, folder) as driver:
+        yield driver, oracle
+
+
+@pytest.mark.parametrize(
+    "unit", ["a", "ab", " ", "\n", " \n", "=", "中", "\u0307\u0323"], ids=ascii
+)
+def test_a_huge_word(small, unit):
+    driver, oracle = small
+    text = "x" + unit * 100_000 + "y"
+    assert driver.raw(text) == oracle.encode(text).ids
+
+
+def test_invalid_utf8_is_replaced_as_python_does(small):
+    driver, oracle = small
+    rng = random.Random(3)
+    alphabet = b"a \x00\x80\x8f\x90\x9f\xa0\xbf\xc0\xc2\xe0\xe2\xed\xef\xf0\xf4\xf5\xff"
+    for _ in range(2000):
+        broken = bytes(rng.choices(alphabet, k=rng.randrange(12)))
+        assert driver.raw(broken) == oracle.encode(broken.decode(errors="replace")).ids, broken
+
+
+def test_added_tokens_come_from_the_config_too(build, tmp_path):
+    oracle = like_qwen2(random.Random(1))
+    oracle.save(str(tmp_path / "tokenizer.json"))
+    new_id = oracle.get_vocab_size()
+    config = {"added_tokens_decoder": {new_id: {"content": "<|audio|>", "special": True}}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    with Driver(build, tmp_path) as driver:
+        assert driver.raw("a<|audio|>") == [*oracle.encode("a").ids, new_id]
+        assert driver.ask("info")["count"] == new_id + 1
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "named"),
+    [
+        ("model.type", "Unigram", "Unigram"),
+        ("model.byte_fallback", True, "byte_fallback"),
+        ("model.vocab.a", -1, "'a' has no id"),
+        ("model.merges.5", ["no", "such"], "merge 5"),
+        ("model.merges", None, "model.merges"),
+        ("normalizer.type", "NFKC", "NFKC"),
+        ("pre_tokenizer", {"type": "Metaspace"}, "Metaspace"),
+        ("pre_tokenizer", None, "ByteLevel"),
+        ("pre_tokenizer.pretokenizers.0.behavior", "Removed", "Isolated"),
+        ("pre_tokenizer.pretokenizers.0.pattern.Regex", "(", "pattern"),
+        ("pre_tokenizer.pretokenizers.1.add_prefix_space", True, "add_prefix_space"),
+        ("post_processor", {"type": "BertProcessing"}, "BertProcessing"),
+        ("added_tokens.0.single_word", True, "single_word"),
+    ],
+)
+def test_what_is_unsupported_is_refused_by_name(build, small, tmp_path, path, value, named):
+    place = description = json.loads(small[1].to_str())
+    *keys, last = [int(key) if key.isdigit() else key for key in path.split(".")]
+    for key in keys:
+        place = place[key]
+    place[last] = value
+    (tmp_path / "tokenizer.json").write_text(json.dumps(description))
+    message = load_error(build, tmp_path)
+    assert named in message and "tokenizer.json" in message
