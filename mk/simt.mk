@@ -1,14 +1,50 @@
-# The operations of each backend against the reference.
+# The operations of each backend against the reference, and the emulator that runs gpu/ without a
+# GPU or a CUDA toolkit.
 
-.PHONY: ops-tests
+.PHONY: simt ops-tests simt-tests
 
 CHECK_OPS := $(BUILD)/tests/check-ops
+SIMT_LIBRARY := $(BUILD)/tests/libcoppice-simt.so
 
 $(CHECK_OPS): $(call objects_of,$(call sources_in,tests/ops)) $(SHARED)
 	$(link)
 
+# The emulator's headers take the place of CUDA's, and of gpu/kernels/ptx.cuh. SANITIZE does not
+# apply: the sanitizers can't follow its fibers. Kernels trap on what a GPU would get wrong instead.
+SIMT_FLAGS = -D_GNU_SOURCE -Itests/simt/include -I. -Ishared -O2 -g1 -fPIC -fvisibility=hidden \
+	-Wall -Wextra $(if $(WERROR),-Werror) -MMD -MP
+SIMT_CXXFLAGS = -std=c++17 -fno-exceptions -fno-strict-aliasing -fno-math-errno
+SIMT_KERNEL_FLAGS = -x c++ -O1 -Wno-unknown-pragmas -fsanitize=alignment,shift-exponent \
+	-fsanitize-undefined-trap-on-error
+
+SIMT_OBJECTS := $(patsubst %,$(BUILD)/obj/simt/%.o,\
+	$(GPU_C_SOURCES) $(GPU_KERNEL_SOURCES) $(wildcard tests/simt/*.cpp))
+
+$(BUILD)/obj/simt/%.c.o: %.c
+	@mkdir -p $(@D)
+	$(CC) -std=c11 $(SIMT_FLAGS) -fvisibility=default -c -o $@ $<
+
+$(BUILD)/obj/simt/%.cpp.o: %.cpp
+	@mkdir -p $(@D)
+	$(CXX) $(SIMT_CXXFLAGS) $(SIMT_FLAGS) -c -o $@ $<
+
+$(BUILD)/obj/simt/%.cu.o: %.cu
+	@mkdir -p $(@D)
+	$(CXX) $(SIMT_CXXFLAGS) $(SIMT_FLAGS) $(SIMT_KERNEL_FLAGS) -c -o $@ $<
+
+$(SIMT_LIBRARY): $(SIMT_OBJECTS) $(SHARED) gpu/exports.map
+	@mkdir -p $(@D)
+	$(LINK_BACKEND) -o $@ $(SIMT_OBJECTS) $(SHARED) -lm
+
+simt: $(SIMT_LIBRARY)
+
 ops-tests: $(CHECK_OPS)
 	$(CHECK_OPS) cpu
 
-test-programs: $(CHECK_OPS)
-test: ops-tests
+# Between them: both orders, and conversions in hardware and in software.
+simt-tests: $(CHECK_OPS) $(SIMT_LIBRARY)
+	SIMT_DEVICE=blackwell SIMT_ORDER=forward $(CHECK_OPS) cuda $(SIMT_LIBRARY)
+	SIMT_DEVICE=ampere SIMT_ORDER=reverse $(CHECK_OPS) cuda $(SIMT_LIBRARY)
+
+test-programs: $(CHECK_OPS) $(SIMT_LIBRARY)
+test: ops-tests simt-tests

@@ -1,0 +1,152 @@
+/* What every kernel file uses: launching, reductions in a fixed order, and the copy pipeline. */
+#pragma once
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "gpu/kernels/ptx.cuh"
+
+extern "C" {
+#include "base/memory.h"
+#include "gpu/kernels/kernels.h"
+#include "gpu/weights.h"
+}
+
+#define DEVICE __device__ __forceinline__
+
+constexpr int WARP = 32, QUAD = 4, MAX_WARPS = 8;
+constexpr size_t MAX_SHARED_BYTES = 99 << 10; /* a block's limit on sm_86, sm_120 and sm_121 */
+
+template <class Args> void launch(Gpu *gpu, void (*kernel)(Args), const Launch &shape, Args args) {
+    gpu_launch(gpu, &shape, ptx::kernel_address(kernel), &args);
+}
+
+template <class T> T *scratch(Gpu *gpu, Scratch which, size_t count) {
+    return static_cast<T *>(gpu_scratch(gpu, which, count * sizeof(T)));
+}
+
+/* An operation as a kernel takes it: the batch, which the host holds, comes by value. */
+template <class Op> struct Batched : Op {
+    Batch batch;
+    explicit Batched(const Op &op) : Op(op), batch(*op.batch) {
+        Op::batch = nullptr;
+    }
+};
+
+template <class T> DEVICE T &shared() {
+    static_assert(sizeof(T) <= MAX_SHARED_BYTES);
+    return *static_cast<T *>(ptx::shared_memory());
+}
+
+/* Reads or writes memory as another type, which it must be aligned for. */
+template <class T> DEVICE T &as(void *pointer) {
+    return *static_cast<T *>(pointer);
+}
+
+template <class T> DEVICE const T &as(const void *pointer) {
+    return *static_cast<const T *>(pointer);
+}
+
+DEVICE int lane_index() {
+    return threadIdx.x % WARP;
+}
+
+DEVICE int warp_index() {
+    return threadIdx.x / WARP;
+}
+
+struct Sum {
+    template <class T> DEVICE T operator()(T a, T b) const {
+        return a + b;
+    }
+};
+
+struct Largest {
+    template <class T> DEVICE T operator()(T a, T b) const {
+        return a > b ? a : b;
+    }
+};
+
+/* Over each LANES neighbouring lanes, which all get the result. The whole warp must call it. */
+template <int LANES, class Combine, class T> DEVICE T reduce_lanes(T value) {
+#pragma unroll
+    for (int distance = 1; distance < LANES; distance *= 2)
+        value = Combine()(value, __shfl_xor_sync(0xFFFFFFFF, value, distance));
+    return value;
+}
+
+struct BlockReduction {
+    uint64_t of_warp[MAX_WARPS];
+};
+
+/* Over the block, whose shared memory is a BlockReduction. */
+template <class Combine, class T> DEVICE T reduce_block(T value) {
+    T *of_warp = reinterpret_cast<T *>(shared<BlockReduction>().of_warp);
+    value = reduce_lanes<WARP, Combine>(value);
+    if (lane_index() == 0)
+        of_warp[warp_index()] = value;
+    __syncthreads();
+    value = of_warp[0];
+    for (int warp = 1; warp < (int)blockDim.x / WARP; warp++)
+        value = Combine()(value, of_warp[warp]);
+    __syncthreads(); /* before the next reduction writes */
+    return value;
+}
+
+/* Takes items [first, end) through a ring of STAGES buffers in shared memory. load(item, buffer)
+ * starts a thread's share of the copies, and use(item, buffer) runs once all have arrived. */
+template <int STAGES, class Stage, class Load, class Use>
+DEVICE void pipeline(int first, int end, Load load, Use use) {
+    Stage *ring = shared<Stage[STAGES]>();
+#pragma unroll 1
+    for (int ahead = 0; ahead < end - first + STAGES - 1; ahead++) {
+        int current = ahead - (STAGES - 1);
+        if (current >= 0) {
+            ptx::wait_for_copies<STAGES - 2>();
+            __syncthreads(); /* `current` is whole, and all are done with the item before */
+        }
+        if (first + ahead < end)
+            load(first + ahead, ring[ahead % STAGES]);
+        ptx::commit_copies();
+        if (current >= 0)
+            use(first + current, ring[current % STAGES]);
+    }
+}
+
+/* Where part `index` of `parts` nearly equal ones starts, among `count` items. */
+DEVICE int part_start(int count, int parts, int index) {
+    return count * index / parts;
+}
+
+DEVICE float sigmoid(float x) {
+    return 1 / (1 + expf(-x));
+}
+
+DEVICE float silu(float x) {
+    return x * sigmoid(x);
+}
+
+DEVICE float inverse_rms(float sum_of_squares, int count, float epsilon) {
+    return 1 / sqrtf(sum_of_squares / count + epsilon);
+}
+
+DEVICE float dot(float4 a, float4 b) {
+    return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
+}
+
+DEVICE float4 operator*(float4 a, float4 b) {
+    return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w};
+}
+
+DEVICE float4 operator*(float4 a, float b) {
+    return {a.x * b, a.y * b, a.z * b, a.w * b};
+}
+
+DEVICE float4 operator+(float4 a, float4 b) {
+    return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+}
+
+DEVICE float4 silu(float4 x) {
+    return {silu(x.x), silu(x.y), silu(x.z), silu(x.w)};
+}

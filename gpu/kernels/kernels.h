@@ -1,0 +1,21 @@
+/* The operations of backend/ops.h. Each queues its kernels and returns. */
+#pragma once
+
+#include "backend/ops.h"
+#include "gpu/runtime/runtime.h"
+
+void launch_embed(Gpu *gpu, const EmbedOp *op);
+void launch_norm(Gpu *gpu, const NormOp *op);
+void launch_linear(Gpu *gpu, const LinearOp *op);
+void launch_attention(Gpu *gpu, const AttentionOp *op);
+void launch_delta(Gpu *gpu, const DeltaOp *op);
+void launch_top_k(Gpu *gpu, const TopKOp *op);
+
+/* The two halves of a commit. */
+void launch_commit_pages(Gpu *gpu, const CommitOp *op);
+void launch_commit_states(Gpu *gpu, const CommitOp *op);
+
+size_t delta_trail_row_bytes(const StatePool *states);
+
+/* For asking whether the kernels were compiled for a device. */
+const void *some_kernel(void);

@@ -1,0 +1,145 @@
+/* Everything that the kernels need of the hardware beyond CUDA's built-in functions. The emulator
+ * (tests/simt) replaces this file, so it can't check it: keep each wrapper to one instruction.
+ *
+ * A Half2 is two F16 numbers, the first in the low bits. */
+#pragma once
+
+#include <stdint.h>
+
+using Half2 = uint32_t;
+
+namespace ptx {
+
+#define PTX_WRAPPER __device__ __forceinline__
+
+template <class Args> const void *kernel_address(void (*kernel)(Args)) {
+    return reinterpret_cast<const void *>(kernel);
+}
+
+/* The block's dynamic shared memory. */
+PTX_WRAPPER void *shared_memory() {
+    extern __shared__ __align__(128) unsigned char block_memory[];
+    return block_memory;
+}
+
+PTX_WRAPPER uint32_t shared_address(const void *pointer) {
+    return (uint32_t)__cvta_generic_to_shared(pointer);
+}
+
+/* Starts copying 16 aligned bytes to shared memory. Unless `valid`, writes zeros and reads none. */
+PTX_WRAPPER void copy_async(void *to, const void *from, bool valid) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(__cvta_generic_to_global(from)), "r"(valid ? 16 : 0)
+                 : "memory");
+}
+
+PTX_WRAPPER void commit_copies() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/* Waits for this thread's copies, but for those of its last PENDING commits. */
+template <int PENDING> PTX_WRAPPER void wait_for_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+/* Four 8 x 8 matrices of 16-bit elements. Lane 8m + i gives row i of matrix m. */
+PTX_WRAPPER void load_matrices(uint32_t (&m)[4], const void *row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+PTX_WRAPPER void load_matrices_transposed(uint32_t (&m)[4], const void *row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+/* C [16 x 8] += A [16 x 16] B [16 x 8]. With g = lane / 4 and t = lane % 4, a lane holds:
+ *
+ *   a[r]   row g + 8 (r % 2), columns 2t + 8 (r / 2) and the next
+ *   b0, b1 column g, rows 2t and the next; rows 2t + 8 and the next
+ *   c[r]   row g + 8 (r / 2), column 2t + r % 2 */
+PTX_WRAPPER void mma(float (&c)[4], const Half2 (&a)[4], Half2 b0, Half2 b1) {
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+/* Overflows to infinity. */
+PTX_WRAPPER Half2 half2_from(float first, float second) {
+    Half2 pair;
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+    return pair;
+}
+
+PTX_WRAPPER float half_to_float(uint16_t half) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+    return value;
+}
+
+PTX_WRAPPER Half2 half2_add(Half2 a, Half2 b) {
+    Half2 sum;
+    asm("add.rn.f16x2 %0, %1, %2;" : "=r"(sum) : "r"(a), "r"(b));
+    return sum;
+}
+
+PTX_WRAPPER Half2 half2_multiply(Half2 a, Half2 b) {
+    Half2 product;
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+    return product;
+}
+
+/* Conversions that only some targets have. Call each only where its test is true. */
+
+#if __CUDA_ARCH__ >= 890
+PTX_WRAPPER bool converts_e4m3() {
+    return true;
+}
+
+PTX_WRAPPER Half2 half2_from_e4m3(uint16_t codes) {
+    Half2 pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+    return pair;
+}
+#else
+PTX_WRAPPER bool converts_e4m3() {
+    return false;
+}
+
+PTX_WRAPPER Half2 half2_from_e4m3(uint16_t) {
+    __builtin_unreachable();
+}
+#endif
+
+#if __CUDA_ARCH__ >= 1000 && defined(__CUDA_ARCH_FAMILY_SPECIFIC__)
+PTX_WRAPPER bool converts_e2m1() {
+    return true;
+}
+
+/* Eight codes, from the lowest nibble up. */
+PTX_WRAPPER void half2s_from_e2m1(uint32_t codes, Half2 *pairs) {
+    asm("{ .reg .b8 byte0, byte1, byte2, byte3;\n"
+        "  mov.b32 {byte0, byte1, byte2, byte3}, %4;\n"
+        "  cvt.rn.f16x2.e2m1x2 %0, byte0;\n"
+        "  cvt.rn.f16x2.e2m1x2 %1, byte1;\n"
+        "  cvt.rn.f16x2.e2m1x2 %2, byte2;\n"
+        "  cvt.rn.f16x2.e2m1x2 %3, byte3; }"
+        : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+        : "r"(codes));
+}
+#else
+PTX_WRAPPER bool converts_e2m1() {
+    return false;
+}
+
+PTX_WRAPPER void half2s_from_e2m1(uint32_t, Half2 *) {
+    __builtin_unreachable();
+}
+#endif
+
+} // namespace ptx

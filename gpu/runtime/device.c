@@ -1,0 +1,165 @@
+/* Opening the device, launching kernels and reporting failures. */
+#include <stdio.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "gpu/runtime/state.h"
+
+enum { DEFAULT_SHARED_LIMIT = 48 << 10 };
+
+void gpu_fail(Gpu *gpu, const char *doing, const char *cause) {
+    if (!gpu->failed)
+        error_format(&gpu->failure, "the GPU failed (%s): %s", doing, cause);
+    gpu->failed = true;
+}
+
+bool gpu_check(Gpu *gpu, cudaError_t status, const char *doing) {
+    if (status != cudaSuccess)
+        gpu_fail(gpu, doing, cudaGetErrorString(status));
+    return !gpu->failed;
+}
+
+static bool explain_old_driver(int driver, Error *error) {
+    return error_set(error,
+                     "the NVIDIA driver supports CUDA %d.%d, but this build uses CUDA %d.%d: "
+                     "update the driver (on a Jetson, JetPack), or rebuild with its toolkit",
+                     driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000,
+                     CUDART_VERSION % 1000 / 10);
+}
+
+static bool find_device(Error *error) {
+    int driver = 0, count = 0;
+    cudaError_t status = cudaGetDeviceCount(&count);
+    if (status == cudaSuccess && count > 0)
+        return true;
+    if (cudaDriverGetVersion(&driver) != cudaSuccess || !driver || status == cudaErrorStubLibrary)
+        return error_set(error, "no NVIDIA driver was found (libcuda.so.1): install one, start a "
+                                "container with --runtime=nvidia, or use --backend cpu");
+    if (status == cudaErrorInsufficientDriver)
+        return explain_old_driver(driver, error);
+    if (status == cudaSuccess || status == cudaErrorNoDevice)
+        return error_set(error,
+                         "the NVIDIA driver sees no GPU: check CUDA_VISIBLE_DEVICES and that this "
+                         "user is in the video and render groups, or use --backend cpu");
+    return error_set(error,
+                     "CUDA can't start (%s): check that nvidia-smi works, reboot if the driver "
+                     "was just updated, or use --backend cpu",
+                     cudaGetErrorString(status));
+}
+
+static int attribute(Gpu *gpu, enum cudaDeviceAttr which) {
+    int value = 0;
+    gpu_check(gpu, cudaDeviceGetAttribute(&value, which, 0), "reading its attributes");
+    return value;
+}
+
+static void describe(Gpu *gpu) {
+    struct cudaDeviceProp properties;
+    if (gpu_check(gpu, cudaGetDeviceProperties(&properties, 0), "reading its name"))
+        snprintf(gpu->info.name, sizeof gpu->info.name, "%.63s", properties.name);
+    gpu->info.major = attribute(gpu, cudaDevAttrComputeCapabilityMajor);
+    gpu->info.minor = attribute(gpu, cudaDevAttrComputeCapabilityMinor);
+    gpu->info.sm_count = attribute(gpu, cudaDevAttrMultiProcessorCount);
+    gpu->info.l2_bytes = (size_t)attribute(gpu, cudaDevAttrL2CacheSize);
+    gpu->info.integrated = attribute(gpu, cudaDevAttrIntegrated);
+}
+
+static bool check_kernels_fit(Gpu *gpu, const void *some_kernel, Error *error) {
+    const GpuInfo *info = &gpu->info;
+    if (info->major < 8)
+        return error_set(error,
+                         "%s (sm_%d%d) is too old: the kernels need sm_80 or later; use --backend "
+                         "cpu",
+                         info->name, info->major, info->minor);
+    struct cudaFuncAttributes attributes;
+    cudaError_t status = cudaFuncGetAttributes(&attributes, some_kernel);
+    if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction)
+        return error_set(error,
+                         "this build has no kernels for %s: rebuild with `make CUDA_ARCHS=%d%d%s`",
+                         info->name, info->major, info->minor, info->major >= 9 ? "a" : "");
+    gpu_check(gpu, status, "loading the kernels");
+    return true;
+}
+
+static bool start(Gpu *gpu, const void *some_kernel, Error *error) {
+    describe(gpu);
+    /* Makes the context. Device 0 is every thread's default, so other threads need no such call. */
+    if (gpu_check(gpu, cudaSetDevice(0), "making a context") &&
+        !check_kernels_fit(gpu, some_kernel, error))
+        return false;
+    if (!gpu->failed &&
+        gpu_check(gpu, cudaStreamCreateWithFlags(&gpu->stream, cudaStreamNonBlocking),
+                  "making a stream") &&
+        gpu_check(gpu, cudaHostAlloc((void **)&gpu->staging, STAGING_BYTES, cudaHostAllocDefault),
+                  "pinning host memory")) {
+        cublasStatus_t status = cublasLtCreate(&gpu->blas);
+        if (status != CUBLAS_STATUS_SUCCESS)
+            gpu_fail(gpu, "starting cuBLASLt", cublasLtGetStatusString(status));
+    }
+    return gpu_finish(gpu, error);
+}
+
+Gpu *gpu_open(const void *some_kernel, Error *error) {
+    if (!find_device(error))
+        return NULL;
+    Gpu *gpu = xcalloc(1, sizeof *gpu);
+    pthread_mutex_init(&gpu->lock, NULL);
+    if (start(gpu, some_kernel, error))
+        return gpu;
+    gpu_close(gpu);
+    return NULL;
+}
+
+void gpu_close(Gpu *gpu) {
+    if (gpu->stream)
+        cudaStreamSynchronize(gpu->stream);
+    for (int i = 0; i < SCRATCH_COUNT; i++)
+        gpu_release(gpu, gpu->scratch[i].memory);
+    if (gpu->blas)
+        cublasLtDestroy(gpu->blas);
+    if (gpu->staging)
+        cudaFreeHost(gpu->staging);
+    if (gpu->stream)
+        cudaStreamDestroy(gpu->stream);
+    buffer_free(&gpu->large_kernels);
+    pthread_mutex_destroy(&gpu->lock);
+    free(gpu);
+}
+
+const GpuInfo *gpu_info(const Gpu *gpu) {
+    return &gpu->info;
+}
+
+bool gpu_finish(Gpu *gpu, Error *error) {
+    if (gpu->failed || !gpu_check(gpu, cudaStreamSynchronize(gpu->stream), "running kernels")) {
+        *error = gpu->failure;
+        return false;
+    }
+    gpu->staged = 0;
+    return true;
+}
+
+/* A kernel always asks for the same amount, so it needs leave only once. */
+static void allow_shared_memory(Gpu *gpu, const Launch *launch, const void *kernel) {
+    const void *const *allowed = (const void *const *)gpu->large_kernels.data;
+    for (size_t i = 0; i < gpu->large_kernels.length / sizeof *allowed; i++)
+        if (allowed[i] == kernel)
+            return;
+    buffer_add(&gpu->large_kernels, &kernel, sizeof kernel);
+    gpu_check(gpu,
+              cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                   (int)launch->shared_bytes),
+              launch->name);
+}
+
+void gpu_launch(Gpu *gpu, const Launch *launch, const void *kernel, void *argument) {
+    dim3 grid = {launch->blocks[0], launch->blocks[1], launch->blocks[2]};
+    dim3 block = {launch->threads, 1, 1};
+    if (launch->shared_bytes > DEFAULT_SHARED_LIMIT)
+        allow_shared_memory(gpu, launch, kernel);
+    if (!gpu->failed && grid.x && grid.y && grid.z)
+        gpu_check(
+            gpu,
+            cudaLaunchKernel(kernel, grid, block, &argument, launch->shared_bytes, gpu->stream),
+            launch->name);
+}

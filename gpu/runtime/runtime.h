@@ -1,0 +1,76 @@
+/* The one layer through which the backend reaches CUDA and cuBLASLt: one device and one stream.
+ *
+ * The first failure is kept. Later work is dropped, and gpu_finish reports it from then on. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "base/error.h"
+
+enum { GPU_IPC_HANDLE_BYTES = 64 };
+
+typedef struct Gpu Gpu;
+
+typedef struct {
+    char name[64];
+    int major, minor; /* compute capability */
+    int sm_count;
+    size_t l2_bytes;
+    bool integrated; /* its memory is the host's */
+} GpuInfo;
+
+/* Takes the first visible device, if `some_kernel` was compiled for it. */
+Gpu *gpu_open(const void *some_kernel, Error *error);
+void gpu_close(Gpu *gpu);
+const GpuInfo *gpu_info(const Gpu *gpu);
+bool gpu_finish(Gpu *gpu, Error *error);
+
+/* Memory. gpu_write is done with the host's bytes when it returns, and is the only call that
+ * several threads may make at once. */
+
+size_t gpu_free_bytes(Gpu *gpu);
+void *gpu_allocate(Gpu *gpu, size_t bytes); /* NULL when there is none */
+void gpu_release(Gpu *gpu, void *memory);
+void gpu_write(Gpu *gpu, void *device, const void *host, size_t bytes);
+void gpu_copy(Gpu *gpu, void *to, const void *from, size_t bytes);
+bool gpu_read(Gpu *gpu, void *host, const void *device, size_t bytes, Error *error);
+
+void *gpu_allocate_shared(Gpu *gpu, size_t bytes, uint8_t *ipc_handle, Error *error);
+void *gpu_attach(Gpu *gpu, const uint8_t *ipc_handle, Error *error);
+void gpu_detach(Gpu *gpu, void *memory);
+
+/* Buffers for what an operation passes between its kernels. Each grows to the most ever asked of
+ * it, losing its contents. When there is no room the result is NULL, and the GPU has failed. */
+typedef enum {
+    SCRATCH_INPUTS,  /* prepared for the main kernel */
+    SCRATCH_SUMS,    /* partial results */
+    SCRATCH_FACTORS, /* a few numbers for each row of those */
+    SCRATCH_WEIGHTS, /* a slice of a matrix, expanded */
+    SCRATCH_BLAS,
+    SCRATCH_COUNT
+} Scratch;
+
+void *gpu_scratch(Gpu *gpu, Scratch which, size_t bytes);
+
+/* Work. */
+
+typedef struct {
+    const char *name;
+    int blocks[3]; /* with none, nothing is launched */
+    int threads;
+    size_t shared_bytes;
+} Launch;
+
+/* A kernel has one parameter, a struct. */
+void gpu_launch(Gpu *gpu, const Launch *launch, const void *kernel, void *argument);
+
+/* sums[t][r] = weights[r] . inputs[t], in FP32. All three are aligned to 256 bytes. */
+typedef struct {
+    const void *weights; /* F16 [rows][columns] */
+    const void *inputs;  /* F16 [tokens][columns] */
+    float *sums;         /* [tokens][sum_stride] */
+    int rows, columns, tokens, sum_stride;
+} Matmul;
+
+void gpu_matmul(Gpu *gpu, const Matmul *matmul);

@@ -1,0 +1,75 @@
+# The CUDA backend, build/lib/libcoppice-cuda.so.
+#
+# NVCC=PATH names the compiler, and NVCC= builds without one. CUDA_ARCHS=110a builds for one GPU.
+# make cuda-objects compiles gpu/ without linking, which a cross compiler (CC and CXX) can do
+# without the other host's CUDA libraries.
+
+.PHONY: cuda cuda-objects always
+
+ifeq ($(origin NVCC),undefined)
+NVCC := $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc))
+endif
+CUDA_ARCHS ?= 86 87 90a 110a 120a 121a
+
+GPU_C_SOURCES := $(call sources_in,gpu)
+GPU_KERNEL_SOURCES := $(wildcard gpu/kernels/*.cu)
+CUDA_LIBRARY := $(BUILD)/lib/libcoppice-cuda.so
+
+# A library with one symbol, and its own copy of the rest.
+LINK_BACKEND = $(CXX) -shared $(PROJECT_LDFLAGS) $(LDFLAGS) -Wl,--version-script=gpu/exports.map \
+	-static-libstdc++ $(if $(SANITIZE),,-static-libgcc -Wl,--no-undefined)
+
+all: cuda
+
+ifeq ($(NVCC),)
+
+cuda:
+	@echo "No nvcc on PATH or in /usr/local/cuda/bin: this build is CPU-only."
+
+cuda-objects:
+	@echo "make $@ needs nvcc, on PATH or in /usr/local/cuda/bin." >&2; exit 1
+
+else
+
+CUDA_HOME := $(abspath $(dir $(realpath $(shell command -v $(NVCC))))..)
+CUDA_LIB_DIR := $(wildcard $(CUDA_HOME)/lib64)
+CUDA_CPPFLAGS := -I. $(if $(filter /usr,$(CUDA_HOME)),,-isystem $(CUDA_HOME)/include)
+
+# An older toolkit, such as JetPack 6's, does not know the newer targets.
+NVCC_TARGETS := $(shell $(NVCC) --list-gpu-code)
+BUILT_ARCHS := $(strip $(foreach arch,$(CUDA_ARCHS),\
+	$(if $(filter sm_$(patsubst %f,%,$(arch:a=)),$(NVCC_TARGETS)),$(arch))))
+SKIPPED_ARCHS := $(filter-out $(BUILT_ARCHS),$(CUDA_ARCHS))
+
+# No PTX is embedded: a driver would compile it without the FP4 conversion, and nobody would know.
+PROJECT_NVCCFLAGS = -std=c++17 -O2 -ccbin $(firstword $(CXX)) -Xcompiler -fPIC,-fno-exceptions \
+	$(foreach flag,$(wordlist 2,99,$(CXX)),-Xcompiler $(flag)) \
+	-Xptxas --warn-on-spills $(if $(WERROR),-Werror all-warnings) \
+	$(foreach arch,$(BUILT_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch))
+
+CUDA_OBJECTS := $(call objects_of,$(GPU_C_SOURCES)) $(GPU_KERNEL_SOURCES:%.cu=$(BUILD)/obj/%.o)
+
+$(BUILD)/obj/gpu/%.o: PROJECT_CPPFLAGS += $(CUDA_CPPFLAGS)
+
+# Changes only with its content, so that other targets rebuild the kernels.
+$(BUILD)/obj/gpu/archs: always
+	$(if $(BUILT_ARCHS),,$(error $(NVCC) knows none of CUDA_ARCHS ($(CUDA_ARCHS)). \
+		Install a newer CUDA toolkit, or run `make NVCC=` for a CPU-only build))
+	@mkdir -p $(@D)
+	@echo $(BUILT_ARCHS) | cmp -s - $@ || { echo $(BUILT_ARCHS) >$@; \
+		$(if $(SKIPPED_ARCHS),echo "This nvcc is too old for $(SKIPPED_ARCHS:%=sm_%): left out.";) }
+
+$(BUILD)/obj/%.o: %.cu $(BUILD)/obj/gpu/archs
+	@mkdir -p $(@D)
+	$(NVCC) -I. -Ishared $(PROJECT_NVCCFLAGS) $(NVCCFLAGS) -MMD -MP -MF $(@:.o=.d) -c -o $@ $<
+
+$(CUDA_LIBRARY): $(CUDA_OBJECTS) $(SHARED) gpu/exports.map
+	@mkdir -p $(@D)
+	$(LINK_BACKEND) -o $@ $(CUDA_OBJECTS) $(SHARED) \
+		$(foreach folder,$(CUDA_LIB_DIR),-L$(folder) -Xlinker -rpath=$(folder)) \
+		-lcublasLt -lcudart_static -ldl -lrt -lm
+
+cuda: $(CUDA_LIBRARY)
+cuda-objects: $(CUDA_OBJECTS)
+
+endif

@@ -1,0 +1,101 @@
+/* The devices that can be emulated, and the calls that ask about them. */
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "tests/simt/simt.h"
+
+using namespace simt;
+
+namespace {
+
+/* With few SMs and a tiny L2, small cases are split and sliced as large ones are on a real GPU. */
+constexpr int L2_BYTES = 64 << 10;
+
+const Device devices[] = {
+    /* name, driver, present, has kernels, integrated, compute capability, SMs */
+    {"blackwell", CUDART_VERSION, true, true, false, 12, 0, 4},
+    {"ampere", CUDART_VERSION, true, true, false, 8, 6, 20}, /* converts FP8 and FP4 in software */
+    {"orin", CUDART_VERSION, true, true, true, 8, 7, 16},    /* has no IPC */
+    {"turing", CUDART_VERSION, true, false, false, 7, 5, 4},
+    {"not-built-for", CUDART_VERSION, true, false, false, 10, 0, 4},
+    {"no-gpu", CUDART_VERSION, false, false, false, 0, 0, 0},
+    {"old-driver", 12040, false, false, false, 0, 0, 0},
+    {"no-driver", 0, false, false, false, 0, 0, 0},
+};
+
+const Device &choose_device() {
+    const char *name = getenv("SIMT_DEVICE");
+    for (const Device &candidate : devices)
+        if (!name || !strcmp(name, candidate.name))
+            return candidate;
+    fault("unknown SIMT_DEVICE '%s'", name);
+}
+
+cudaError_t check_ordinal(int ordinal) {
+    SIMT_EXPECT(device().present && ordinal == 0, "there is no device %d", ordinal);
+    return cudaSuccess;
+}
+
+} // namespace
+
+const Device &simt::device() {
+    static const Device &chosen = choose_device();
+    return chosen;
+}
+
+void simt::fault(const char *format, ...) {
+    char what[256], where[256];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(what, sizeof what, format, arguments);
+    va_end(arguments);
+    describe_place(where, sizeof where);
+    fprintf(stderr, "simt: %s%s\n", what, where);
+    abort();
+}
+
+const char *cudaGetErrorString(cudaError_t status) {
+    switch (status) {
+    case cudaErrorMemoryAllocation:
+        return "out of memory";
+    case cudaErrorInvalidResourceHandle:
+        return "invalid resource handle";
+    case cudaErrorNotSupported:
+        return "operation not supported";
+    default:
+        return "an emulated error";
+    }
+}
+
+cudaError_t cudaGetLastError() {
+    return cudaSuccess;
+}
+
+cudaError_t cudaDriverGetVersion(int *version) {
+    *version = device().driver_version;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceCount(int *count) {
+    if (device().driver_version < CUDART_VERSION)
+        return cudaErrorInsufficientDriver;
+    *count = device().present;
+    return device().present ? cudaSuccess : cudaErrorNoDevice;
+}
+
+cudaError_t cudaSetDevice(int ordinal) {
+    return check_ordinal(ordinal);
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int ordinal) {
+    snprintf(properties->name, sizeof properties->name, "emulated %s", device().name);
+    return check_ordinal(ordinal);
+}
+
+cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr which, int ordinal) {
+    const Device &chosen = device();
+    const int values[] = {chosen.major, chosen.minor, chosen.sm_count, L2_BYTES, chosen.integrated};
+    *value = values[which];
+    return check_ordinal(ordinal);
+}

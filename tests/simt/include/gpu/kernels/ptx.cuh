@@ -1,0 +1,60 @@
+/* Takes the place of gpu/kernels/ptx.cuh, which says what each wrapper does. */
+#pragma once
+
+#include <cuda_builtins.h>
+
+using Half2 = uint32_t;
+
+namespace simt {
+
+/* What cudaLaunchKernel must know of a kernel, and a real one finds in its binary. */
+struct KernelType {
+    const char *signature;
+    size_t argument_bytes;
+    void (*call)(const void *kernel, const void *argument);
+    void (*clear_padding)(void *argument); /* NULL if the compiler can't */
+};
+
+void register_kernel(const void *kernel, const KernelType &type);
+
+} // namespace simt
+
+namespace ptx {
+
+template <class Args> const void *kernel_address(void (*kernel)(Args)) {
+    simt::KernelType type = {__PRETTY_FUNCTION__, sizeof(Args), nullptr, nullptr};
+    type.call = [](const void *address, const void *argument) {
+        ((void (*)(Args))address)(*static_cast<const Args *>(argument));
+    };
+#if __has_builtin(__builtin_clear_padding)
+    type.clear_padding = [](void *args) { __builtin_clear_padding(static_cast<Args *>(args)); };
+#endif
+    simt::register_kernel((const void *)kernel, type);
+    return (const void *)kernel;
+}
+
+void *shared_memory();
+
+void copy_async(void *to, const void *from, bool valid);
+void commit_copies();
+void wait_for_all_but(int pending);
+
+template <int PENDING> void wait_for_copies() {
+    wait_for_all_but(PENDING);
+}
+
+void load_matrices(uint32_t (&m)[4], const void *row, int line = __builtin_LINE());
+void load_matrices_transposed(uint32_t (&m)[4], const void *row, int line = __builtin_LINE());
+void mma(float (&c)[4], const Half2 (&a)[4], Half2 b0, Half2 b1, int line = __builtin_LINE());
+
+Half2 half2_from(float first, float second);
+float half_to_float(uint16_t half);
+Half2 half2_add(Half2 a, Half2 b);
+Half2 half2_multiply(Half2 a, Half2 b);
+
+bool converts_e4m3();
+Half2 half2_from_e4m3(uint16_t codes);
+bool converts_e2m1();
+void half2s_from_e2m1(uint32_t codes, Half2 *pairs);
+
+} // namespace ptx

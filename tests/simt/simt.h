@@ -1,0 +1,64 @@
+/* The emulator's parts. It runs gpu/ on the host, and aborts with a line that starts "simt:" at
+ * anything that CUDA forbids or leaves undefined. Two variables steer it:
+ *
+ *   SIMT_DEVICE   a name from the table in device.cpp; the first by default
+ *   SIMT_ORDER    forward (the default) or reverse: of the blocks, their warps and their lanes */
+#pragma once
+
+#include <functional>
+
+#include "gpu/kernels/ptx.cuh"
+
+namespace simt {
+
+constexpr int LANES = 32;
+constexpr uint8_t POISON = 0xFF; /* a NaN in every format, and -1 */
+
+[[noreturn]] void fault(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+#define SIMT_EXPECT(condition, ...) ((condition) ? (void)0 : simt::fault(__VA_ARGS__))
+
+/* device.cpp */
+
+struct Device {
+    const char *name;
+    int driver_version;
+    bool present, has_kernels, integrated;
+    int major, minor, sm_count;
+};
+
+const Device &device();
+
+/* stream.cpp. Work waits in the stream until the host does, the latest that CUDA allows. */
+
+void enqueue(cudaStream_t stream, std::function<void()> work);
+
+/* memory.cpp. Device memory is closed to the host, and opened only to work that names it. */
+
+/* Opens the allocation that holds these bytes, until close_memory(). False if none does. */
+bool open_memory(const void *start, size_t bytes);
+void close_memory();
+
+/* Zeroed and writable, with an inaccessible page on each side. */
+char *map_between_guards(size_t bytes);
+
+/* block.cpp. One block runs at a time, with a fiber for each thread. */
+
+struct Grid {
+    const char *name;
+    dim3 blocks;
+    int threads;
+    size_t shared_bytes;
+    std::function<void()> kernel;
+};
+
+void run_grid(const Grid &grid);
+void describe_place(char *text, size_t bytes); /* the running thread, or "" */
+bool is_shared(const void *start, size_t bytes);
+
+/* Parks this lane until its whole warp has come. `instruction` then runs once, on the operands of
+ * all lanes. */
+using WarpInstruction = void (*)(void *const (&operands)[LANES]);
+void execute_as_warp(WarpInstruction instruction, void *operands, int line);
+
+} // namespace simt

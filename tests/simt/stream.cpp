@@ -1,0 +1,141 @@
+/* The stream, and the kernels that are launched on it. */
+#include <signal.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <map>
+#include <vector>
+
+#include "tests/simt/simt.h"
+
+using namespace simt;
+
+struct SimtStream {
+    std::vector<std::function<void()>> queued;
+};
+
+namespace {
+
+/* The tightest of the supported GPUs'. */
+constexpr int DEFAULT_SHARED_BYTES = 48 << 10, MAX_SHARED_BYTES = 99 << 10;
+constexpr unsigned MAX_THREADS = 1024, MAX_GRID_X = INT32_MAX, MAX_GRID_YZ = 65535;
+constexpr size_t MAX_ARGUMENT_BYTES = 4096;
+
+struct Kernel {
+    KernelType type;
+    int shared_limit;
+};
+
+std::map<const void *, Kernel> kernels;
+
+Kernel &find_kernel(const void *address) {
+    auto found = kernels.find(address);
+    SIMT_EXPECT(found != kernels.end(), "%p is not a kernel", address);
+    return found->second;
+}
+
+/* While it lives, a bad access is reported with the thread that made it. */
+class AccessWatch {
+  public:
+    AccessWatch() {
+        struct sigaction action = {};
+        action.sa_handler = [](int signal) {
+            fault(signal == SIGILL || signal == SIGTRAP ? "a misaligned access, or a bad shift"
+                                                        : "an access out of bounds");
+        };
+        for (int i = 0; i < COUNT; i++)
+            sigaction(SIGNALS[i], &action, &before[i]);
+    }
+
+    ~AccessWatch() {
+        for (int i = 0; i < COUNT; i++)
+            sigaction(SIGNALS[i], &before[i], nullptr);
+    }
+
+  private:
+    static constexpr int COUNT = 4, SIGNALS[COUNT] = {SIGSEGV, SIGBUS, SIGILL, SIGTRAP};
+    struct sigaction before[COUNT];
+};
+
+/* The heap and the stacks lie above anything that two small integers could spell. */
+bool points_to_host(uintptr_t word) {
+    unsigned char resident;
+    return word >> 46 && mincore((void *)(word & -(uintptr_t)getpagesize()), 1, &resident) == 0;
+}
+
+/* A kernel may touch only the allocations that its argument points into. */
+void open_argument(const KernelType &type, const std::vector<uintptr_t> &words) {
+    for (size_t i = 0; i < words.size(); i++)
+        if (!open_memory((void *)words[i], 0) && type.clear_padding && points_to_host(words[i]))
+            fault("a host pointer at byte %zu of the argument of %s", i * sizeof words[i],
+                  type.signature);
+}
+
+} // namespace
+
+void simt::register_kernel(const void *kernel, const KernelType &type) {
+    kernels.insert({kernel, {type, DEFAULT_SHARED_BYTES}});
+}
+
+void simt::enqueue(cudaStream_t stream, std::function<void()> work) {
+    SIMT_EXPECT(stream, "work on the default stream");
+    stream->queued.push_back(std::move(work));
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned) {
+    *stream = new SimtStream;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+    SIMT_EXPECT(stream->queued.empty(), "a stream was destroyed with work in it");
+    delete stream;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+    SIMT_EXPECT(stream, "a wait for the default stream");
+    if (stream->queued.empty())
+        return cudaSuccess;
+    AccessWatch watch;
+    for (const auto &work : stream->queued)
+        work();
+    stream->queued.clear();
+    close_memory();
+    return cudaSuccess;
+}
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, const void *kernel) {
+    attributes->maxDynamicSharedSizeBytes = find_kernel(kernel).shared_limit;
+    return device().has_kernels ? cudaSuccess : cudaErrorNoKernelImageForDevice;
+}
+
+cudaError_t cudaFuncSetAttribute(const void *kernel, cudaFuncAttribute, int value) {
+    SIMT_EXPECT(value <= MAX_SHARED_BYTES, "no block may have %d bytes of shared memory", value);
+    find_kernel(kernel).shared_limit = value;
+    return cudaSuccess;
+}
+
+cudaError_t cudaLaunchKernel(const void *address, dim3 grid, dim3 block, void **arguments,
+                             size_t shared_bytes, cudaStream_t stream) {
+    const Kernel &kernel = find_kernel(address);
+    const KernelType &type = kernel.type;
+    SIMT_EXPECT(grid.x - 1 < MAX_GRID_X && grid.y - 1 < MAX_GRID_YZ && grid.z - 1 < MAX_GRID_YZ,
+                "a grid of (%u, %u, %u) for %s", grid.x, grid.y, grid.z, type.signature);
+    SIMT_EXPECT(block.x - 1 < MAX_THREADS && block.y == 1 && block.z == 1,
+                "a block of (%u, %u, %u) for %s", block.x, block.y, block.z, type.signature);
+    SIMT_EXPECT(shared_bytes <= (size_t)kernel.shared_limit,
+                "%zu bytes of shared memory, over the limit of %s", shared_bytes, type.signature);
+    SIMT_EXPECT(type.argument_bytes <= MAX_ARGUMENT_BYTES, "too large an argument");
+
+    std::vector<uintptr_t> words((type.argument_bytes + 7) / 8);
+    memcpy(words.data(), arguments[0], type.argument_bytes);
+    if (type.clear_padding)
+        type.clear_padding(words.data());
+    enqueue(stream, [=] {
+        open_argument(type, words);
+        run_grid({strrchr(type.signature, '[') + 1, grid, (int)block.x, shared_bytes,
+                  [&] { type.call(address, words.data()); }});
+    });
+    return cudaSuccess;
+}
