@@ -1,7 +1,8 @@
 # make cross         the programs for aarch64, in build/aarch64, on an x86-64 Debian host
 # make cross-check   also serves one request with them under qemu-user
+# make cross-cuda    compiles gpu/ for that host and for the GPUs of Orin and Thor
 
-.PHONY: sysroot cross cross-check
+.PHONY: sysroot cross cross-check cross-cuda
 
 CROSS_BUILD = $(BUILD)/aarch64
 SYSROOT ?= $(abspath $(BUILD))/sysroot-arm64
@@ -18,3 +19,7 @@ cross: sysroot
 
 cross-check: cross
 	scripts/check-emulated $(CROSS_BUILD) $(SYSROOT)
+
+cross-cuda:
+	$(MAKE) BUILD=$(CROSS_BUILD)-cuda CC=aarch64-linux-gnu-gcc CXX=aarch64-linux-gnu-g++ \
+		CUDA_ARCHS='87 110a' cuda-objects

@@ -13,7 +13,7 @@ $(VENV)/bin/pip:
 $(VENV)/%.done: tests/%.txt | $(VENV)/bin/pip
 	@echo "Installing $< in $(VENV)"
 	flock $(VENV) $(VENV)/bin/python -m pip install --quiet --no-compile --disable-pip-version-check \
-		--constraint tests/requirements.txt --requirement $<
+		--root-user-action=ignore --constraint tests/requirements.txt --requirement $<
 	touch $@
 
 venv: $(if $(filter $(VENV)/bin/python,$(PYTHON)),$(VENV_STAMPS))

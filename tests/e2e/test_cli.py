@@ -1,0 +1,162 @@
+"""The `coppice` command's arguments, and `coppice chat`."""
+
+import os
+import pty
+import select
+import signal
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+
+from harness import TIMEOUT, Server, end_process
+from mocks import MockChat, bash_call, clean_environment, delta, finish, run
+
+ROOT = Path(__file__).parents[2]
+HELLO = [delta(content="Hel"), delta(content="lo"), finish()]
+
+
+def test_version(build):
+    assert run(build, "--version").stdout == f"coppice {(ROOT / 'VERSION').read_text()}"
+
+
+def test_help_lists_the_commands(build):
+    result = run(build, "--help")
+    assert result.returncode == 0
+    assert all(f"  {name} " in result.stdout for name in ("serve", "chat", "bench"))
+
+
+@pytest.mark.parametrize("command", ["serve", "chat", "bench replay"])
+def test_the_manual_has_every_option(build, command):
+    result = run(build, *command.split(), "--help")
+    flags = [line.split()[0] for line in result.stdout.splitlines() if line.startswith("  --")]
+    manual = (ROOT / "docs" / "operations.md").read_text()
+    assert result.returncode == 0 and flags
+    assert [flag for flag in flags if f"`{flag} " not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "no command given"),
+        ("sreve", "unknown command 'sreve'"),
+        ("bench nothing", "`coppice bench --help`"),
+        ("serve", "--model is required"),
+        ("serve --model m --port 0", "--port '0'"),
+        ("chat --ur x", "unknown option '--ur'"),
+        ("chat --url", "--url needs a value"),
+        ("chat hello", "unexpected argument 'hello'"),
+        ("chat --temperature=nan", "expected a number"),
+        ("bench replay", "no trace given"),
+        ("bench replay t --turns 0", "expected a whole number"),
+    ],
+)
+def test_bad_arguments(build, arguments, message):
+    result = run(build, *arguments.split())
+    assert result.returncode == 2
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize("tail", ["", "/", "/v1", "/v1/", "/v1/chat/completions"])
+def test_piped_input_is_one_message(build, tail):
+    with MockChat(HELLO) as mock:
+        flags = ["--url", mock.url + tail, "--system", "Be brief.", "--api-key=key"]
+        result = run(build, "chat", *flags, stdin="one\ntwo\n")
+    assert (result.returncode, result.stdout, result.stderr) == (0, "Hello\n", "")
+    (seen,) = mock.chats
+    assert seen.headers["Authorization"] == "Bearer key"
+    assert seen.body["model"] == "listed"
+    assert seen.body["messages"] == [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "one\ntwo"},
+    ]
+
+
+def test_shows_reasoning_and_tool_calls_and_runs_nothing(build, tmp_path):
+    reply = [delta(reasoning_content="Hm."), delta(tool_calls=[bash_call("touch ran")]), finish()]
+    with MockChat(reply) as mock:
+        result = run(build, "chat", "--url", mock.url, stdin="go", cwd=tmp_path)
+    assert result.stderr == "[reasoning] Hm.\n"
+    assert result.stdout == '[tool call, not run] bash {"command": "touch ran"}\n'
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_server_cannot_command_the_terminal(build):
+    text = "\x1b]0;title\x07 \x9b2J \u202e \x00 é\r\n"
+    shown = "\\x1b]0;title\\x07 \\u009b2J \\u202e \\x00 é\n"
+    call = {"index": 0, "function": {"name": text, "arguments": text}}
+    reply = [delta(reasoning=text), delta(content=text), delta(tool_calls=[call]), finish()]
+    with MockChat(reply, 500) as mock:
+        result = run(build, "chat", "--url", mock.url, stdin="go")
+        refused = run(build, "chat", "--url", mock.url, stdin="go")
+    assert result.stderr == f"[reasoning] {shown}"
+    assert result.stdout == f"{shown}[tool call, not run] {shown} {shown}"
+    assert refused.returncode == 1
+    assert refused.stderr == "coppice: HTTP status 500: refused \\x1b[2J by the mock\n"
+
+
+def test_failures_are_named(build):
+    with MockChat([delta(content="Hel")]) as mock:
+        empty = run(build, "chat", "--url", mock.url, stdin=" \n")
+        cut = run(build, "chat", "--url", mock.url, stdin="go")
+        forged = run(build, "chat", "--url", mock.url, "--api-key", "a\r\nB: c", stdin="go")
+    absent = run(build, "chat", "--url", mock.url, stdin="go")
+    assert [result.returncode for result in (empty, cut, forged, absent)] == [1, 1, 1, 1]
+    assert "no message" in empty.stderr
+    assert "ended before the reply did" in cut.stderr
+    assert "line break" in forged.stderr
+    assert f"can't reach the server: {mock.url}" in absent.stderr
+
+
+def test_a_conversation_at_a_terminal(build):
+    released = threading.Event()
+    endless = [delta(content="Endless"), lambda: released.wait(TIMEOUT)]
+    calling = [delta(tool_calls=[bash_call("ls")]), finish("tool_calls")]
+    ours, theirs = pty.openpty()
+
+    def expect(*parts):
+        screen = b""
+        while not all(part.encode() in screen for part in parts):
+            assert select.select([ours], [], [], TIMEOUT)[0], screen
+            screen += os.read(ours, 4096)
+
+    def say(line, *parts):
+        os.write(ours, f"{line}\n".encode())
+        expect(*parts)
+
+    with MockChat(calling, endless, HELLO) as mock:
+        command = [build / "bin" / "coppice", "chat", "--url", mock.url]
+        chat = subprocess.Popen(
+            command, stdin=theirs, stdout=theirs, stderr=theirs, env=clean_environment()
+        )
+        try:
+            expect("> ")
+            say("first", "not run", "> ")
+            say("stopped", "Endless")  # shown while the reply is still open
+            chat.send_signal(signal.SIGINT)
+            expect("interrupted", "> ")
+            say("second", "Hello", "> ")
+            say("/clear", "> ")
+            say("third", "Hello", "> ")
+            os.write(ours, b"\x04")
+            assert chat.wait(TIMEOUT) == 0
+        finally:
+            released.set()
+            end_process(chat)
+            os.close(ours)
+            os.close(theirs)
+    history = mock.chats[2].body["messages"]
+    assert [message["role"] for message in history] == ["user", "assistant", "tool", "user"]
+    assert history[1]["tool_calls"] == [bash_call("ls")]
+    assert history[3]["content"] == "second"
+    assert mock.chats[3].body["messages"] == [{"role": "user", "content": "third"}]
+
+
+def test_chat_with_coppice(build, random_model):
+    with Server(build, random_model("dense"), "--backend", "cpu", "--api-key", "key") as server:
+        flags = ["--url", server.url, "--max-tokens", 8, "--temperature", 0]
+        refused = run(build, "chat", *flags, stdin="Hi")
+        result = run(build, "chat", *flags, stdin="Hi", COPPICE_API_KEY="key")
+    assert refused.returncode == 1 and "--api-key" in refused.stderr
+    assert result.returncode == 0 and result.stdout.strip()

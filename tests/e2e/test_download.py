@@ -1,0 +1,309 @@
+"""`coppice serve --model OWNER/NAME` against a hub on loopback."""
+
+import json
+import random
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import huggingface_hub
+import pytest
+
+from harness import Server, free_port
+from mocks import MockHub, checksum, run
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+NEEDED = {
+    "config.json": b'{"model_type": "llama"}',
+    "generation_config.json": b"{}",
+    "tokenizer.json": b'{"model": {}}',
+    "tokenizer_config.json": b'{"eos_token": "x"}',
+    "chat_template.jinja": b"{{ messages }}",
+    WEIGHTS: random.Random(1).randbytes(1_500_000),
+}
+UNNEEDED = {"README.md": b"hello", "pytorch_model.bin": b"pickle", "other.safetensors": b"other"}
+MODEL_FOLDER = "models--owner--model"
+
+
+def index_of(*shards):
+    return json.dumps({"weight_map": {f"t{i}": name for i, name in enumerate(shards)}}).encode()
+
+
+@pytest.fixture(scope="module")
+def stubs(build, tmp_path_factory):
+    """A build whose services exit at once, so that `serve` ends after the download."""
+    folder = tmp_path_factory.mktemp("stubs")
+    (folder / "bin").mkdir()
+    shutil.copy(build / "bin" / "coppice", folder / "bin")
+    for role in ("gateway", "tokenizer", "cache", "prefill", "decode"):
+        stub = folder / "bin" / f"coppice-{role}"
+        stub.write_text("#!/bin/sh\nexit 42\n")
+        stub.chmod(0o755)
+    return folder
+
+
+class Home:
+    """A user's home folder, with the hub that the user is pointed at."""
+
+    def __init__(self, stubs, hub, folder):
+        self.stubs, self.hub, self.folder = stubs, hub, folder
+        self.cache = folder / ".cache" / "huggingface" / "hub"
+        self.model = self.cache / MODEL_FOLDER
+        self.partial = self.model / "blobs" / f"{checksum(WEIGHTS, NEEDED[WEIGHTS])}.incomplete"
+
+    def serve(self, model=MockHub.MODEL, **environment):
+        environment = {"HOME": self.folder, "HF_ENDPOINT": self.hub.url} | environment
+        arguments = ["serve", "--model", model, "--port", free_port()]
+        return run(self.stubs, *arguments, cwd=self.folder, **environment)
+
+    def succeeds(self, **environment):
+        log = self.serve(**environment).stderr
+        assert "exited with status 42" in log
+        return log
+
+    def fails(self, message, **arguments):
+        result = self.serve(**arguments)
+        assert result.returncode == 1
+        assert message in result.stderr.splitlines()[-1]
+        assert not (self.model / "refs" / "main").exists()
+
+    def snapshot(self):
+        folder = self.model / "snapshots" / (self.model / "refs" / "main").read_text()
+        return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+    def hub_download(self, name):
+        huggingface_hub.hf_hub_download(
+            MockHub.MODEL, name, cache_dir=self.cache, endpoint=self.hub.url, token=False
+        )
+
+    def leave_partial(self, content):
+        self.partial.parent.mkdir(parents=True)
+        self.partial.write_bytes(content)
+
+
+@pytest.fixture
+def hub():
+    with MockHub(NEEDED | UNNEEDED) as mock:
+        yield mock
+
+
+@pytest.fixture
+def home(stubs, hub, tmp_path):
+    return Home(stubs, hub, tmp_path)
+
+
+def test_fetches_only_what_is_needed_with_progress(home, hub):
+    hub.page_size = 2
+    assert "100% weights" in home.succeeds()
+    assert home.snapshot() == NEEDED
+    assert not any(hub.fetches(name) for name in UNNEEDED)
+
+
+def test_fetches_the_shards_that_the_index_names(home, hub):
+    del hub.files[WEIGHTS]
+    shards = {"a-1.safetensors": b"one", "a-2.safetensors": b"two"}
+    hub.files |= shards | {INDEX: index_of(*shards, "a-1.safetensors")}
+    home.succeeds()
+    assert set(home.snapshot()) == set(NEEDED) - {WEIGHTS} | {INDEX, *shards}
+
+    (home.model / "blobs" / checksum("a-2.safetensors", b"two")).unlink()
+    assert "a-2.safetensors is missing" in home.serve(HF_HUB_OFFLINE=1).stderr
+    home.succeeds()
+    assert [len(hub.fetches(name)) for name in shards] == [1, 2]
+
+
+def test_a_cached_model_takes_no_network(home, hub):
+    del hub.files["generation_config.json"], hub.files["chat_template.jinja"]
+    home.succeeds()
+    hub.requests.clear()
+    home.succeeds()
+    assert hub.requests == []
+
+
+def test_huggingface_hub_reads_our_cache(home):
+    home.succeeds()
+    scan = huggingface_hub.scan_cache_dir(home.cache)
+    assert scan.warnings == []
+    assert [(repo.repo_id, repo.nb_files) for repo in scan.repos] == [(MockHub.MODEL, len(NEEDED))]
+    path = huggingface_hub.hf_hub_download(
+        MockHub.MODEL, WEIGHTS, cache_dir=home.cache, local_files_only=True
+    )
+    with open(path, "rb") as weights:
+        assert weights.read() == NEEDED[WEIGHTS]
+
+
+def test_we_read_the_cache_of_huggingface_hub(home, hub):
+    for name in NEEDED:
+        home.hub_download(name)
+    hub.requests.clear()
+    home.succeeds()
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("lacking", ["tokenizer.json", "chat_template.jinja"])
+def test_completes_what_huggingface_hub_began(home, hub, lacking):
+    for name in set(NEEDED) - {lacking}:
+        home.hub_download(name)
+    hub.requests.clear()
+    home.succeeds()
+    assert home.snapshot() == NEEDED
+    assert [name for name in NEEDED if hub.fetches(name)] == [lacking]
+
+
+def test_a_model_without_its_settings_still_starts_when_the_hub_refuses(home, hub):
+    for name in set(NEEDED) - {"generation_config.json"}:
+        home.hub_download(name)
+    hub.gate = "secret"
+    assert "may lack settings" in home.succeeds()
+
+
+@pytest.mark.parametrize(
+    ("environment", "cache"),
+    [
+        ({"XDG_CACHE_HOME": "x"}, "x/huggingface/hub"),
+        ({"XDG_CACHE_HOME": "x", "HF_HOME": "~/h"}, "h/hub"),
+        ({"HF_HOME": "h", "HF_HUB_CACHE": "c"}, "c"),
+        ({"HF_HOME": "", "HF_HUB_CACHE": ""}, ".cache/huggingface/hub"),
+    ],
+)
+def test_variables_place_the_cache(home, environment, cache):
+    home.succeeds(**environment)
+    assert list(home.folder.rglob("refs")) == [home.folder / cache / MODEL_FOLDER / "refs"]
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_resumes_an_earlier_download(home, hub, ranges):
+    hub.ranges = ranges
+    home.leave_partial(NEEDED[WEIGHTS][:1000])
+    home.succeeds()
+    assert [seen.headers["Range"] for seen in hub.fetches(WEIGHTS)] == ["bytes=1000-"]
+    assert home.snapshot() == NEEDED
+
+
+@pytest.mark.parametrize("size", [1000, 1_500_000, 1_600_000])
+def test_starts_over_after_a_damaged_part(home, size):
+    home.leave_partial(bytes(size))
+    assert "damaged" in home.succeeds()
+    assert home.snapshot() == NEEDED
+
+
+def test_carries_on_over_dropped_connections(home, hub):
+    hub.cut_after = 600_000
+    home.succeeds()
+    ranges = [seen.headers["Range"] for seen in hub.fetches(WEIGHTS)]
+    assert ranges == [None, "bytes=600000-", "bytes=1200000-"]
+    assert home.snapshot() == NEEDED
+
+
+def test_gives_up_when_tries_get_no_further_and_keeps_the_part(home, hub):
+    hub.cut_after, hub.ranges = 600_000, False
+    home.fails("can't download 'owner/model'")
+    assert home.partial.stat().st_size == 600_000
+
+
+def test_two_servers_share_one_download(home, hub):
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda _: home.succeeds(), range(2)))
+    assert len(hub.fetches(WEIGHTS)) == 1
+    assert home.snapshot() == NEEDED
+
+
+@pytest.mark.parametrize("name", ["config.json", WEIGHTS])
+def test_refuses_wrong_bytes(home, hub, name):
+    hub.sent[name] = NEEDED[name][::-1]
+    home.fails(f"{name} arrived with the wrong checksum")
+    assert not list(home.model.glob(f"blobs/{checksum(name, NEEDED[name])}*"))
+
+
+def test_refuses_more_bytes_than_listed(home, hub):
+    hub.sent[WEIGHTS] = NEEDED[WEIGHTS] + b"x"
+    home.fails(f"sent more of {WEIGHTS}")
+
+
+def test_refuses_a_model_too_large_for_the_disk(home, hub):
+    hub.listed[WEIGHTS] = {"size": 9 * 10**14}
+    home.fails("the weights need 900000.0 GB")
+    assert not hub.fetches(WEIGHTS)
+
+
+@pytest.mark.parametrize(
+    "name", ["../../../escape", "sub/escape", "..", "escape?x", "a\x1b[2J", ""]
+)
+def test_refuses_a_shard_name_that_is_not_plain(home, hub, name):
+    hub.files |= {INDEX: index_of(name), name: b"x"}
+    home.fails("not a plain file name")
+    assert not list(home.folder.rglob("escape*"))
+
+
+def test_refuses_a_checksum_or_commit_that_is_a_path(home, hub):
+    hub.listed["config.json"] = {"oid": "../../escape".ljust(40, "0")}
+    home.fails("no valid checksum")
+    hub.commit = "../../escape".ljust(40, "0")
+    home.fails("no valid commit")
+    assert not list(home.folder.rglob("escape*"))
+
+
+def test_a_gated_model_takes_the_token_from_the_variable_or_the_file(home, hub):
+    hub.gate = "secret"
+    home.fails("is gated: accept its terms")
+    (home.cache.parent / "token").write_text("secret\n")
+    home.fails("check that your token has access", HF_TOKEN="another")
+    assert "secret" not in home.succeeds()
+
+
+def test_the_token_does_not_follow_a_redirect(home, hub):
+    with MockHub(NEEDED) as storage:
+        hub.gate, hub.weights_at = "secret", storage.url
+        home.leave_partial(NEEDED[WEIGHTS][:1000])
+        home.succeeds(HF_TOKEN="secret")
+    sent = [(seen.headers["Authorization"], seen.headers["Range"]) for seen in storage.requests]
+    assert sent == [(None, "bytes=1000-")]
+    assert home.snapshot() == NEEDED
+
+
+def test_names_what_a_model_lacks(home, hub):
+    home.fails("doesn't offer it", model="owner/unknown")
+    del hub.files["tokenizer.json"]
+    home.fails("has no tokenizer.json")
+    hub.files = {"model-Q4_K_M.gguf": b"GGUF"}
+    home.fails("only GGUF files")
+    assert not home.cache.exists()
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("./missing", "is not a folder"),
+        ("missing", "is not a folder"),
+        ("a/b/c", "is not a folder"),
+        ("owner/..", "is not a folder"),
+        ("models/q4.gguf", "GGUF"),
+        ("owner/model:Q4_K_M", "GGUF"),
+        ("config.json", "is a file"),
+    ],
+)
+def test_a_model_that_can_be_no_hub_name_takes_no_network(home, hub, model, message):
+    (home.folder / "config.json").write_text("{}")
+    home.fails(message, model=model)
+    assert hub.requests == []
+
+
+def test_offline(home, hub):
+    home.fails("HF_HUB_OFFLINE is set", HF_HUB_OFFLINE="True")
+    assert hub.requests == []
+
+
+def test_an_unreachable_hub_is_named(home):
+    with MockHub({}) as gone:
+        pass
+    home.fails(f"can't download 'owner/model': {gone.url}", HF_ENDPOINT=gone.url)
+
+
+def test_the_services_find_a_downloaded_model_by_name(build, random_model, tmp_path):
+    files = {path.name: path.read_bytes() for path in random_model("dense").iterdir()}
+    with MockHub(files) as hub:
+        environment = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path), "HF_TOKEN": "none"}
+        environment["HF_HUB_OFFLINE"] = "0"
+        with Server(build, hub.MODEL, "--backend", "cpu", env=environment) as server:
+            request = {"prompt": "Hi", "max_tokens": 3, "ignore_eos": True}
+            assert server.post("/v1/completions", request).json["usage"]["completion_tokens"] == 3

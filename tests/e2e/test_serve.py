@@ -1,0 +1,202 @@
+"""`coppice serve` starts the services, and leaves nothing behind."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from harness import TIMEOUT, Server, end_process, free_port, wait_until
+from mocks import clean_environment, run
+
+SMALL = ["--backend", "cpu", "--context", "256"]
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def services_of(server):
+    return server.get("/health").json["services"]
+
+
+@pytest.fixture
+def model(random_model):
+    return random_model("hybrid")
+
+
+@pytest.fixture
+def folder():
+    """Short enough for sockets, which pytest's may not be."""
+    with tempfile.TemporaryDirectory() as name:
+        yield Path(name)
+
+
+@pytest.fixture
+def launch(build, model, folder):
+    """Starts a server with its temporary files in `folder`, and waits for its announcement."""
+    processes = []
+
+    def start(*flags):
+        server = Server(build, model)
+        server.process = subprocess.Popen(
+            [build / "bin" / "coppice", "serve", "--model", model, *SMALL, *flags],
+            stdout=subprocess.PIPE,
+            text=True,
+            env=clean_environment(TMPDIR=folder, COPPICE_PORT=server.port),
+            process_group=0,
+        )
+        processes.append(server.process)
+        with server.process.stdout as output:
+            assert output.readline() == f"Serving {model} at {server.url}/v1\n"
+        return server
+
+    yield start
+    for process in processes:
+        end_process(process)
+
+
+@pytest.mark.parametrize(
+    ("send", "number"),
+    [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM), (os.killpg, signal.SIGHUP)],
+)
+def test_a_stop_signal_leaves_nothing_behind(launch, folder, send, number):
+    server = launch()
+    pids = [service["pid"] for service in services_of(server)]
+    (run_dir,) = folder.iterdir()
+    assert run_dir.stat().st_mode & 0o777 == 0o700
+    send(server.process.pid, number)
+    assert server.process.wait(TIMEOUT) == 0
+    assert len(pids) == 5 and not any(map(is_running, pids))
+    assert list(folder.iterdir()) == []
+
+
+def test_the_services_die_with_serve_and_the_folder_can_be_used_again(launch, folder):
+    server = launch("--run-dir", folder)
+    pids = [service["pid"] for service in services_of(server)]
+    server.process.kill()
+    wait_until(lambda: not any(map(is_running, pids)), "the services to die")
+    assert list(folder.iterdir())
+
+    end_process(launch("--run-dir", folder).process)
+    assert list(folder.iterdir()) == []
+
+
+def test_starts_the_workers_asked_for(launch):
+    server = launch("--prefill-workers", "2", "--decode-workers", "3")
+    wait_until(lambda: len(services_of(server)) == 8, "all the workers")
+    services = services_of(server)
+    roles = Counter(service["role"] for service in services)
+    assert roles == {"gateway": 1, "tokenizer": 1, "cache": 1, "prefill": 2, "decode": 3}
+    for service in services:
+        command = Path(f"/proc/{service['pid']}/cmdline").read_text().split("\0")
+        assert Path(command[0]).name == f"coppice-{service['role']}"
+
+
+@pytest.mark.parametrize("role", ["gateway", "tokenizer", "cache", "decode"])
+def test_a_service_that_dies_is_named_and_the_rest_are_stopped(build, model, role):
+    with Server(build, model, *SMALL) as server:
+        pids = {service["role"]: service["pid"] for service in services_of(server)}
+        os.kill(pids[role], signal.SIGKILL)
+        assert server.process.wait(TIMEOUT) == 1
+        assert f"the {role} service was ended by signal 9" in server.log
+        assert not any(map(is_running, pids.values()))
+        assert not server.run_dir.exists()
+
+
+def test_leaves_the_users_files_in_the_run_folder(launch, folder):
+    server = launch("--run-dir", folder)
+    theirs = {"notes.txt", "yarn.lock", "cache.txt", "decode.sock"}
+    for name in theirs:
+        (folder / name).write_text("mine")
+    os.killpg(server.process.pid, signal.SIGHUP)  # which the services don't clean up after
+    server.process.wait(TIMEOUT)
+    assert {path.name for path in folder.iterdir()} == theirs
+
+
+def test_a_second_server_takes_neither_the_folder_nor_the_port(build, model):
+    with Server(build, model, *SMALL) as first:
+        files = set(first.run_dir.iterdir())
+        serve = ["serve", "--model", model, *SMALL]
+        same_folder = run(build, *serve, "--port", free_port(), "--run-dir", first.run_dir)
+        same_port = run(build, *serve, "--port", first.port)
+        assert set(first.run_dir.iterdir()) == files
+        assert first.post("/v1/completions", {"prompt": "Hi", "max_tokens": 2}).status == 200
+    assert same_folder.returncode == 1 and "another server is running" in same_folder.stderr
+    assert same_port.returncode == 1 and "the gateway service exited" in same_port.stderr
+    assert same_port.stdout == ""
+
+
+def test_services_started_one_by_one_serve_and_keep_their_folder(build, model, folder):
+    server = Server(build, model)
+    environment = clean_environment(
+        COPPICE_MODEL=model, COPPICE_RUN_DIR=folder, COPPICE_PORT=server.port
+    )
+    processes = [
+        subprocess.Popen([build / "bin" / f"coppice-{role}", *SMALL], env=environment)
+        for role in ("decode", "prefill", "tokenizer", "cache", "gateway")
+    ]
+    try:
+        server.process, server._final_log = processes[-1], ""
+        server.wait_for_health(200)
+        files = set(folder.iterdir())
+        intruder = run(build, "serve", "--model", model, "--port", free_port(), "--run-dir", folder)
+        assert "another server is running" in intruder.stderr
+        assert set(folder.iterdir()) == files
+        assert server.post("/v1/completions", {"prompt": "Hi", "max_tokens": 2}).status == 200
+    finally:
+        for process in processes:
+            end_process(process)
+
+
+def test_long_paths(build, model, launch, folder):
+    too_long = folder / ("x" * 100)
+    result = run(build, "serve", "--model", model, "--port", free_port(), "--run-dir", too_long)
+    assert result.returncode == 1 and "too long to hold sockets" in result.stderr
+    assert not too_long.exists()
+
+    launch("--run-dir", str(too_long)[:88])  # the longest that is let through
+
+    too_long.mkdir()
+    result = run(build, "serve", "--model", too_long, "--port", free_port(), TMPDIR=too_long)
+    assert "config.json" in result.stderr or "tokenizer.json" in result.stderr  # it got that far
+
+
+def truncate_weights(model):
+    weights = model / "model.safetensors"
+    os.truncate(weights, weights.stat().st_size // 2)
+
+
+def rename_architecture(model):
+    config = json.loads((model / "config.json").read_text())
+    config |= {"model_type": "mamba9", "architectures": ["Mamba9ForCausalLM"]}
+    (model / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (truncate_weights, "model.safetensors"),
+        (rename_architecture, "mamba9"),
+        (lambda model: (model / "config.json").write_text("{"), "config.json"),
+        (lambda model: (model / "tokenizer.json").unlink(), "tokenizer.json"),
+    ],
+)
+def test_a_bad_checkpoint_gets_a_clear_error(
+    build, random_model, folder, tmp_path, damage, message
+):
+    model = shutil.copytree(random_model("dense"), tmp_path / "model")
+    damage(model)
+    result = run(build, "serve", "--model", model, *SMALL, "--port", free_port(), TMPDIR=folder)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert any(message in line for line in result.stderr.splitlines() if " error: " in line)
+    assert "exited with status 1" in result.stderr
+    assert list(folder.iterdir()) == []
