@@ -9,8 +9,30 @@
 
 #include "base/memory.h"
 
+/* Parsed, a two-byte value can take hundreds, so the body's size alone doesn't bound memory. */
+enum { MAX_VALUES = 500000 };
+
+/* Over by one for each empty array or object. */
+static size_t count_values(Span json) {
+    size_t count = 1;
+    bool in_string = false;
+    for (size_t i = 0; i < json.length; i++) {
+        char byte = json.data[i];
+        if (byte == '"')
+            in_string = !in_string;
+        else if (in_string)
+            i += byte == '\\';
+        else
+            count += byte == ',' || byte == '[' || byte == '{';
+    }
+    return count;
+}
+
 bool field_parse(Span body, Field *root, Fault *fault) {
     *root = (Field){.fault = fault};
+    if (count_values(body) > MAX_VALUES)
+        return fault_set(fault, FAULT_TOO_LARGE, "The body holds more than %d JSON values.",
+                         MAX_VALUES);
     size_t valid = text_valid_length(body);
     if (valid < body.length)
         return fault_set(fault, FAULT_INVALID, "The body is invalid JSON: byte %zu is not UTF-8.",

@@ -213,6 +213,10 @@ void exchange_begin_events(Exchange *exchange) {
     exchange_add_header(exchange, "Content-Type", "text/event-stream");
     exchange_add_header(exchange, "Cache-Control", "no-cache");
     exchange_add_header(exchange, "X-Accel-Buffering", "no"); /* for nginx */
+    /* HTTP/1.0 can end a stream only by closing, and for 1.1 this header changes nothing. */
+    const char *connection = exchange_header(exchange, "Connection");
+    if (connection && strcasecmp(connection, "keep-alive") == 0)
+        evhttp_remove_header(evhttp_request_get_input_headers(exchange->request), "Connection");
     evhttp_send_reply_start(exchange->request, HTTP_OK, NULL);
     exchange->keep_alive = evtimer_new(exchange->server->events, send_comment, exchange);
     REQUIRE(exchange->keep_alive);
