@@ -97,9 +97,10 @@ class Server:
             print(self._final_log)  # pytest shows it when a test fails
             self._folder.cleanup()
 
-    def spawn(self, program, *arguments):
+    def spawn(self, program, *arguments, run_dir=None):
         """Starts one of the build's programs with this server's options and log."""
-        options = ["--model", self.model, "--port", str(self.port), "--run-dir", self.run_dir]
+        options = ["--model", self.model, "--port", str(self.port)]
+        options += ["--run-dir", run_dir or self.run_dir]
         with self._log_path.open("ab") as log:
             return subprocess.Popen(
                 [self.build / "bin" / program, *arguments, *options, *self.flags],
