@@ -45,18 +45,25 @@ void hub_close(Hub *hub) {
     free(hub->endpoint);
 }
 
+static const char *token_advice(const Hub *hub) {
+    return hub->token ? "check that your token has access" : "set HF_TOKEN";
+}
+
+static bool explain_gate(const Hub *hub, Error *error) {
+    return error_set(error, "the model '%s' is gated: accept its terms at %s/%s, and %s",
+                     hub->model, hub->endpoint, hub->model, token_advice(hub));
+}
+
 static bool explain_status(Hub *hub, const char *url, long status, Error *error) {
     const char *code = http_header(hub->http, "X-Error-Code");
-    const char *advice = hub->token ? "check that your token has access" : "set HF_TOKEN";
     if (code && strcmp(code, "GatedRepo") == 0)
-        return error_set(error, "the model '%s' is gated: accept its terms at %s/%s, and %s",
-                         hub->model, hub->endpoint, hub->model, advice);
+        return explain_gate(hub, error);
     /* The hub doesn't tell a stranger whether a private model exists. */
     if (!hub->commit[0] && (status == 401 || status == 403 || status == 404))
         return error_set(error,
                          "the model '%s' is not a folder, and %s doesn't offer it (HTTP "
                          "%ld): check the name, or if it is private, %s",
-                         hub->model, hub->endpoint, status, advice);
+                         hub->model, hub->endpoint, status, token_advice(hub));
     return error_set(error, "%s: HTTP status %ld", url, status);
 }
 
@@ -144,10 +151,7 @@ bool hub_describe(const Hub *hub, const char *name, HubFile *file, Error *error)
     const char *checksum = json_text(large ? large : entry, "oid", "");
     double size = json_number(entry, "size", -1);
     if (checksum[0] == '*') /* masked for a reader who hasn't been let in */
-        return error_set(error,
-                         "the model '%s' is gated: accept its terms at %s/%s, and set "
-                         "HF_TOKEN",
-                         hub->model, hub->endpoint, hub->model);
+        return explain_gate(hub, error);
     if (!hub_is_hex(checksum, large ? 64 : 40) || !(size >= 0 && size < 1e15))
         return error_set(error, "%s gives no valid checksum and size for %s", hub->endpoint, name);
     *file = (HubFile){name, checksum, (uint64_t)size};

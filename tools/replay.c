@@ -107,10 +107,10 @@ static bool load_trace(Replay *replay, Error *error) {
 /* With no summary, only finds out whether it could be written, before hours are spent. */
 static bool write_json(const char *path, json_object *summary, Error *error) {
     FILE *file = fopen(path, summary ? "we" : "ae");
-    int format = JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED | JSON_C_TO_STRING_NOSLASHESCAPE;
-    bool ok = file && (!summary ||
-                       fprintf(file, "%s\n", json_object_to_json_string_ext(summary, format)) > 0);
-    return ((!file || fclose(file) == 0) && ok) ||
+    if (file && summary)
+        report_print_json(file, summary);
+    bool ok = file && !ferror(file);
+    return (file && fclose(file) == 0 && ok) ||
            error_set(error, "can't write %s: %s", path, strerror(errno));
 }
 

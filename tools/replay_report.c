@@ -2,6 +2,7 @@
 
 #include <math.h>
 #include <string.h>
+#include <utf8proc.h>
 
 #include "base/memory.h"
 #include "iou.h"
@@ -202,4 +203,19 @@ void report_print(FILE *out, const json_object *summary) {
         print_cell(out, figure(summary, totals[row].key) * totals[row].scale, totals[row].decimals);
         fputc('\n', out);
     }
+}
+
+/* A server's text need not be UTF-8, and an error's may be cut inside a character. */
+void report_print_json(FILE *out, json_object *summary) {
+    int format = JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED | JSON_C_TO_STRING_NOSLASHESCAPE;
+    for (const char *text = json_object_to_json_string_ext(summary, format); *text;) {
+        int32_t point;
+        utf8proc_ssize_t bytes = utf8proc_iterate((const uint8_t *)text, -1, &point);
+        if (bytes > 0)
+            fwrite(text, 1, (size_t)bytes, out);
+        else
+            fputs("\\ufffd", out);
+        text += MAX(bytes, 1);
+    }
+    fputc('\n', out);
 }

@@ -28,4 +28,5 @@ void report_add(Report *report, const PlayedTurn *turn);
 /* The summary, with the rows under "turns". The caller releases it. */
 json_object *report_summarise(const Report *report);
 void report_print(FILE *out, const json_object *summary);
+void report_print_json(FILE *out, json_object *summary);
 void report_free(Report *report);

@@ -70,15 +70,23 @@ bool run_dir_open(RunDir *dir, const char *wanted, Error *error) {
     return ok;
 }
 
-/* A service's files are named ROLE.sock and ROLE.lock, or ROLE-DETAIL.sock and ROLE-DETAIL.lock. */
-static bool is_left_by_a_service(const RunDir *dir, const char *name) {
-    bool named_for_role = false;
+/* Services name their files for a role, with a boot id where it has several processes. */
+static bool has_service_name(const char *name) {
+    static const char *const others[] = {"pools.sock", "turn.lock"};
     size_t stem = strcspn(name, "-.");
+    bool known = false;
     for (Role role = _Role_MIN; role <= _Role_MAX; role++)
-        named_for_role |= strncmp(name, role_name(role), stem) == 0 && !role_name(role)[stem];
+        known |= strncmp(name, role_name(role), stem) == 0 && !role_name(role)[stem];
+    for (size_t i = 0; i < COUNT_OF(others); i++)
+        known |= strcmp(name, others[i]) == 0;
+    return known && (name[stem] != '-' || strspn(name + stem + 1, "0123456789abcdef") == 16);
+}
+
+static bool is_left_by_a_service(const RunDir *dir, const char *name) {
     const char *suffix = strchr(name, '.');
     struct stat status;
-    if (!named_for_role || !suffix || fstatat(dir->fd, name, &status, AT_SYMLINK_NOFOLLOW) != 0)
+    if (!suffix || !has_service_name(name) ||
+        fstatat(dir->fd, name, &status, AT_SYMLINK_NOFOLLOW) != 0)
         return false;
     if (strcmp(suffix, ".sock") == 0)
         return S_ISSOCK(status.st_mode);

@@ -130,6 +130,8 @@ def test_what_the_server_does_not_tell_is_unknown_and_not_zero(build, trace):
     ("reply", "message"),
     [
         (400, "HTTP status 400: refused"),
+        ([{"error": "é" * 400}], "the server broke off: é"),  # cut inside a character
+        ([{"error": "aé" + "é" * 400}], "the server broke off: aé"),
         (LISTING[:2], "the server's stream ended before"),
         (
             [*LISTING[:2], {"error": {"message": "worker lost"}}],

@@ -114,7 +114,7 @@ def test_a_service_that_dies_is_named_and_the_rest_are_stopped(build, model, rol
 
 def test_leaves_the_users_files_in_the_run_folder(launch, folder):
     server = launch("--run-dir", folder)
-    theirs = {"notes.txt", "yarn.lock", "cache.txt", "decode.sock"}
+    theirs = {"notes.txt", "yarn.lock", "cache.txt", "cache-mine.lock", "decode.sock"}
     for name in theirs:
         (folder / name).write_text("mine")
     os.killpg(server.process.pid, signal.SIGHUP)  # which the services don't clean up after
