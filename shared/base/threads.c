@@ -43,7 +43,9 @@ enum { FLUSH_SUBNORMALS = 0x8040 };
 enum { FLUSH_SUBNORMALS = 0 };
 #define get_float_mode() 0u
 #define set_float_mode(mode) ((void)(mode))
-#define relax() __asm__ volatile("yield")
+static inline void relax(void) {
+    __asm__ volatile("yield");
+}
 #endif
 
 /* Any thread may take any task, so one that the kernel has descheduled holds up at most its own. */
