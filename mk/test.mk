@@ -4,12 +4,14 @@
 
 UNIT_AREAS := $(notdir $(patsubst %/,%,$(wildcard tests/unit/*/)))
 UNIT_TESTS := $(UNIT_AREAS:%=$(BUILD)/tests/unit-%)
-parts_for_area = $(patsubst %,$(BUILD)/obj/%.a,$(wildcard services/$(1) $(filter tools,$(1))))
+PARTS_tools := tools
+PARTS_engine := services/cache services/prefill services/decode
+parts_for_area = $(patsubst %,$(BUILD)/obj/%.a,$(or $(PARTS_$(1)),$(wildcard services/$(1))))
 
 $(BUILD)/obj/tests/%.o: PROJECT_CPPFLAGS += -I.
 
 define unit_test
-$(BUILD)/tests/unit-$(1): $(call objects_of,tests/unit/main.c $(wildcard tests/unit/$(1)/*.c)) \
+$(BUILD)/tests/unit-$(1): $(call objects_of,$(wildcard tests/unit/*.c tests/unit/$(1)/*.c)) \
 		$(call parts_for_area,$(1)) $(BUILD)/obj/tests/support.a $(SHARED)
 	$$(link) $$(shell $(PKG_CONFIG) --libs check)
 endef

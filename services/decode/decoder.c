@@ -2,11 +2,10 @@
 
 #include "base/memory.h"
 
-Decoder *decoder_new(const Model *model, const Options *options, Error *error) {
+Decoder *decoder_new(const Model *model, DraftPolicy policy, int max_streams, Error *error) {
     Decoder *decoder = xcalloc(1, sizeof *decoder);
-    decoder->policy = draft_policy(options, model);
-    if (engine_init(&decoder->engine, model, options->max_batch, decoder->policy.shape.nodes,
-                    error))
+    decoder->policy = policy;
+    if (engine_init(&decoder->engine, model, max_streams, policy.shape.nodes, error))
         return decoder;
     decoder_free(decoder);
     return NULL;
@@ -97,11 +96,13 @@ static bool accept_path(Engine *e, Stream *stream, int first_row, int k, Path *p
     return true;
 }
 
-bool decoder_round(Decoder *decoder, Error *error) {
-    Engine *e = &decoder->engine;
-    if (!drafter_draft(e, &decoder->policy, decoder->streams, decoder->count, error))
-        return false;
+bool decoder_draft(Decoder *decoder, Error *error) {
+    return drafter_draft(&decoder->engine, &decoder->policy, decoder->streams, decoder->count,
+                         error);
+}
 
+bool decoder_verify(Decoder *decoder, Error *error) {
+    Engine *e = &decoder->engine;
     const Batch *batch = send_trees(decoder);
     forward_target(&e->forward, batch, e->hidden);
     int k = 1;

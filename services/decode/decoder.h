@@ -11,7 +11,7 @@ typedef struct {
     int count;
 } Decoder;
 
-Decoder *decoder_new(const Model *model, const Options *options, Error *error);
+Decoder *decoder_new(const Model *model, DraftPolicy policy, int max_streams, Error *error);
 void decoder_free(Decoder *decoder);
 
 static inline bool decoder_has_room(const Decoder *decoder) {
@@ -21,8 +21,10 @@ static inline bool decoder_has_room(const Decoder *decoder) {
 /* Chooses the stream's first token, from the hidden vector that prefill left in its slot. */
 bool decoder_admit(Decoder *decoder, Stream *stream, Error *error);
 
-/* Gives every stream at least one token. None of them may have ended. */
-bool decoder_round(Decoder *decoder, Error *error);
+/* The two halves of a round, in which no stream may have ended. The first gives each stream its
+ * tree. The second gives it at least one token, and the same tokens whatever the tree. */
+bool decoder_draft(Decoder *decoder, Error *error);
+bool decoder_verify(Decoder *decoder, Error *error);
 
 /* Leaves the lease as a prefill of the stream's computed ids would have, and lets go of it. */
 bool decoder_retire(Decoder *decoder, Stream *stream, Error *error);

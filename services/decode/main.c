@@ -97,7 +97,7 @@ static bool step(void *state, Error *error) {
         if (!retire_ended(decode, error))
             return false;
     }
-    if (decoder->count > 0 && !decoder_round(decoder, error))
+    if (decoder->count > 0 && !(decoder_draft(decoder, error) && decoder_verify(decoder, error)))
         return false;
     for (int i = 0; i < decoder->count; i++)
         send_news(decode, decoder->streams[i]);
@@ -105,9 +105,11 @@ static bool step(void *state, Error *error) {
 }
 
 static void *start(Service *service, const Model *model, Error *error) {
-    Decode decode = {.service = service, .decoder = decoder_new(model, &service->options, error)};
-    service->hello.max_batch = service->options.max_batch;
-    return decode.decoder ? xmemdup(&decode, sizeof decode) : NULL;
+    const Options *options = &service->options;
+    Decoder *decoder = decoder_new(model, draft_policy(options, model), options->max_batch, error);
+    service->hello.max_batch = options->max_batch;
+    return decoder ? xmemdup(&(Decode){.service = service, .decoder = decoder}, sizeof(Decode))
+                   : NULL;
 }
 
 static void stop(void *state) {

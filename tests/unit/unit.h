@@ -3,6 +3,7 @@
 #pragma once
 
 #include <check.h>
+#include <stdbool.h>
 #include <string.h>
 
 void unit_register(const char *file, const TTest *test, int repeats);

@@ -1,0 +1,49 @@
+/* The cache's ledger, a prefiller and a decoder in one process, with the gateway's part played by
+ * hand. It records the logits behind every token. */
+#pragma once
+
+#include "base/random.h"
+#include "services/cache/ledger.h"
+#include "services/decode/decoder.h"
+#include "services/prefill/prefiller.h"
+
+enum { RIG_CONTEXT = 1024, RIG_STREAMS = 3 };
+
+typedef struct {
+    const char *folder;
+    Quant quant;
+    KvType kv_type;
+    const char *kernels;
+    int threads, chunk;
+    TreeShape tree; /* no steps: the MTP head is not used */
+    bool reuse;
+    int pages, slots;
+} RigConfig;
+
+typedef struct {
+    IdList ids; /* the prompt, and after the run the reply too */
+    int max_tokens;
+    int32_t stop_token; /* or -1 */
+    float temperature;
+    Acquire acquire;     /* the rig sets the capacity */
+    const IdList *truth; /* if set, drafts are replaced by random trees around this text */
+
+    int cached, accepted;
+    Buffer logits;         /* a hash for each token of the reply */
+    Guesses first_guesses; /* of the MTP head */
+
+    Lease lease;
+    bool granted;
+    Stream *stream;
+} Call;
+
+typedef struct Rig Rig;
+
+Rig *rig_open(const RigConfig *config);
+void rig_close(Rig *rig);
+const ModelConfig *rig_model(const Rig *rig);
+
+/* Runs the calls together, each joining the batch when it has its lease and there is room. */
+void rig_run(Rig *rig, Call *calls, int count, Random *random);
+
+void call_free(Call *call);
