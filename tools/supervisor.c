@@ -33,6 +33,10 @@ void supervisor_init(Supervisor *supervisor) {
 static void become_service(const Supervisor *supervisor, pid_t parent, char *const *arguments) {
     if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent)
         return;
+    /* Ctrl-C must reach only the supervisor, which stops the services in order. From a group of
+     * their own, they can still log to the terminal if they ignore SIGTTOU. */
+    setpgid(0, 0);
+    signal(SIGTTOU, SIG_IGN);
     umask(077); /* sockets stay private even in a folder that isn't */
     sigprocmask(SIG_UNBLOCK, &supervisor->signals, NULL);
     execv(arguments[0], arguments);
@@ -84,8 +88,8 @@ static bool reap(Supervisor *supervisor, Error *error) {
     return worst > 0;
 }
 
-/* Ctrl-C reaches the children too, but the lowest signal is taken first, and SIGCHLD is above all
- * the stop signals: their exits are never mistaken for failures. */
+/* An init system may signal every process at once. The lowest signal is taken first, and SIGCHLD is
+ * above all the stop signals, so those exits are not mistaken for failures. */
 SupervisorEvent supervisor_wait(Supervisor *supervisor, int wait_ms, Error *error) {
     struct timespec limit = {wait_ms / 1000, wait_ms % 1000 * 1000000L};
     int number = sigtimedwait(&supervisor->signals, NULL, wait_ms < 0 ? NULL : &limit);
@@ -102,25 +106,33 @@ bool supervisor_has_child(const Supervisor *supervisor, pid_t pid) {
 }
 
 /* Returns how many there were. Signal 0 only counts them. */
-static int signal_children(const Supervisor *supervisor, int number) {
+static int signal_children(const Supervisor *supervisor, bool cache_too, int number) {
     int live = 0;
-    for (int i = 0; i < supervisor->count; i++)
-        if (supervisor->children[i].pid)
-            live += kill(supervisor->children[i].pid, number) == 0;
+    for (const Child *child = supervisor->children;
+         child < supervisor->children + supervisor->count; child++)
+        if (child->pid && (cache_too || child->role != ROLE_CACHE))
+            live += kill(child->pid, number) == 0;
     return live;
 }
 
-void supervisor_stop(Supervisor *supervisor) {
-    signal_children(supervisor, SIGTERM);
-    signal_children(supervisor, SIGCONT);
-    double deadline = clock_ms() + STOP_GRACE_MS;
+/* False if the time ran out, or another stop signal came. */
+static bool ask_to_stop(Supervisor *supervisor, bool cache_too, double deadline) {
+    signal_children(supervisor, cache_too, SIGTERM);
+    signal_children(supervisor, cache_too, SIGCONT);
     Error ignored;
-    while (signal_children(supervisor, 0) > 0) {
+    while (signal_children(supervisor, cache_too, 0) > 0) {
         int left_ms = (int)(deadline - clock_ms());
         if (left_ms <= 0 || supervisor_wait(supervisor, left_ms, &ignored) == SUPERVISOR_STOP_ASKED)
-            break;
+            return false;
     }
-    signal_children(supervisor, SIGKILL);
+    return true;
+}
+
+/* The cache goes last: a worker that loses it takes that for a failure. */
+void supervisor_stop(Supervisor *supervisor) {
+    double deadline = clock_ms() + STOP_GRACE_MS;
+    if (!ask_to_stop(supervisor, false, deadline) || !ask_to_stop(supervisor, true, deadline))
+        signal_children(supervisor, true, SIGKILL);
     for (int i = 0; i < supervisor->count; i++)
         if (supervisor->children[i].pid)
             waitpid(supervisor->children[i].pid, NULL, 0);

@@ -1,5 +1,6 @@
 """`coppice serve` starts the services, and leaves nothing behind."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -68,7 +69,7 @@ def launch(build, model, folder):
     ("send", "number"),
     [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM), (os.killpg, signal.SIGHUP)],
 )
-def test_a_stop_signal_leaves_nothing_behind(launch, folder, send, number):
+def test_a_stop_signal_leaves_nothing_behind(launch, folder, capfd, send, number):
     server = launch()
     pids = [service["pid"] for service in services_of(server)]
     (run_dir,) = folder.iterdir()
@@ -76,6 +77,17 @@ def test_a_stop_signal_leaves_nothing_behind(launch, folder, send, number):
     send(server.process.pid, number)
     assert server.process.wait(TIMEOUT) == 0
     assert len(pids) == 5 and not any(map(is_running, pids))
+    assert list(folder.iterdir()) == []
+    assert "error" not in capfd.readouterr().err
+
+
+def test_a_paused_service_is_stopped_too(launch, folder):
+    server = launch()
+    pids = [service["pid"] for service in services_of(server)]
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    end_process(server.process)
+    assert not any(map(is_running, pids))
     assert list(folder.iterdir()) == []
 
 
@@ -117,7 +129,9 @@ def test_leaves_the_users_files_in_the_run_folder(launch, folder):
     theirs = {"notes.txt", "yarn.lock", "cache.txt", "cache-mine.lock", "decode.sock"}
     for name in theirs:
         (folder / name).write_text("mine")
-    os.killpg(server.process.pid, signal.SIGHUP)  # which the services don't clean up after
+    for service in services_of(server):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(service["pid"], signal.SIGKILL)  # so that they leave their own files too
     server.process.wait(TIMEOUT)
     assert {path.name for path in folder.iterdir()} == theirs
 
@@ -137,6 +151,12 @@ def test_a_second_server_takes_neither_the_folder_nor_the_port(build, model):
 
 def test_services_started_one_by_one_serve_and_keep_their_folder(build, model, folder):
     server = Server(build, model)
+
+    def is_ready():
+        assert all(process.poll() is None for process in processes)
+        with contextlib.suppress(OSError):
+            return server.get("/health").status == 200
+
     environment = clean_environment(
         COPPICE_MODEL=model, COPPICE_RUN_DIR=folder, COPPICE_PORT=server.port
     )
@@ -145,8 +165,7 @@ def test_services_started_one_by_one_serve_and_keep_their_folder(build, model, f
         for role in ("decode", "prefill", "tokenizer", "cache", "gateway")
     ]
     try:
-        server.process, server._final_log = processes[-1], ""
-        server.wait_for_health(200)
+        wait_until(is_ready, "the services")
         files = set(folder.iterdir())
         intruder = run(build, "serve", "--model", model, "--port", free_port(), "--run-dir", folder)
         assert "another server is running" in intruder.stderr
