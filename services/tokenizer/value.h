@@ -24,6 +24,7 @@ typedef struct Value Value;
 
 struct Value {
     ValueKind kind;
+    bool is_markup; /* a string that went through a template's `safe` */
     union {
         int64_t integer;
         double real;

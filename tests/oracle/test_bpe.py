@@ -4,8 +4,9 @@ import json
 import random
 
 import pytest
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
+
 from text_driver import Driver, load_error, random_text, train_tokenizer, write_qwen
-from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers, processors
 
 CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -93,6 +94,27 @@ def test_qwen(build, data, tmp_path):
         for entry in golden:
             assert driver.raw(entry["text"]) == entry["ids"], entry["text"]
         assert_same_ids(driver, oracle, 3000)
+
+
+def test_characters_of_every_unicode_version(build, tmp_path):
+    """Merges with a following dot or apostrophe show the class that a character is put in."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    merges = [(byte, end) for byte in alphabet for end in ".'a"]
+    vocab = {token: id for id, token in enumerate(alphabet + ["".join(pair) for pair in merges])}
+    oracle = Tokenizer(models.BPE(vocab, merges))
+    oracle.normalizer = normalizers.NFC()
+    oracle.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(r"\p{L}+|\p{M}+\.|\p{N}+'"), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    oracle.save(str(tmp_path / "tokenizer.json"))
+    codes = [*range(0x2000), *range(0x2000, 0xD800, 7), *range(0x10000, 0x33000, 13)]
+    with Driver(build, tmp_path) as driver:
+        for start in range(0, len(codes), 64):
+            text = "".join(f"{c}a{c}.{c}'\u0345{c}\u0334 " for c in map(chr, codes[start:][:64]))
+            assert driver.raw(text) == oracle.encode(text).ids, hex(codes[start])
 
 
 @pytest.fixture(scope="module")

@@ -5,9 +5,10 @@ import json
 import random
 
 import pytest
-from text_driver import Driver, random_text, train_tokenizer, write_qwen
 from tokenizers import pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
+
+from text_driver import Driver, random_text, train_tokenizer, write_qwen
 
 TOOLS = [
     {

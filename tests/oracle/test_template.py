@@ -6,8 +6,9 @@ import random
 import struct
 
 import pytest
-from text_driver import Driver, random_text
 from transformers.utils.chat_template_utils import _compile_jinja_template
+
+from text_driver import Driver, random_text
 
 # Python's remarks on the odd code that Jinja compiles these templates to.
 pytestmark = pytest.mark.filterwarnings("ignore::SyntaxWarning", "ignore:invalid escape sequence")
@@ -58,6 +59,7 @@ d | tojson(sort_keys=true, separators=(',', ':')); '😀é\x7f' | tojson(ensure_
 d | tojson(2); {1: 2, none: 3} | tojson; missing | tojson; range(3) | list; range(5, 0, -2) | list
 n is divisibleby 7; n is divisibleby(2); n is not even; n is in l; n is sameas true; 1 is true
 not n is defined; namespace(a=1).a; namespace().b; strftime_now is defined; strftime_now('%Y %%')
+'<&' + '>' | safe + d | tojson; '<' ~ '>' | safe; '<' + ('> ' | safe | trim | string)
 raise_exception('no'); dict(a=1); missing | length
 """
 

@@ -37,11 +37,8 @@ Encoder *encoder_load(Value file, Value config, Error *error) {
         encoder_free(encoder);
         return NULL;
     }
-    for (size_t i = 0; i < encoder->vocabulary.added_count; i++) {
-        const AddedToken *token = &encoder->vocabulary.added[i];
-        encoder->opens_added[token->normalized][(uint8_t)token->content.bytes[0]] = true;
-        encoder->has_normalized |= token->normalized;
-    }
+    added_finder_init(&encoder->finders[0], &encoder->vocabulary, false);
+    added_finder_init(&encoder->finders[1], &encoder->vocabulary, true);
     encoder->words = words_new(&encoder->vocabulary);
     encoder->memo = memo_new(MEMO_BYTES);
     return encoder;
@@ -51,6 +48,8 @@ void encoder_free(Encoder *encoder) {
     if (!encoder)
         return;
     vocabulary_free(&encoder->vocabulary);
+    added_finder_free(&encoder->finders[0]);
+    added_finder_free(&encoder->finders[1]);
     splitter_free(encoder->splitter);
     words_free(encoder->words);
     memo_free(encoder->memo);
@@ -73,56 +72,27 @@ static bool encode_segment(Encoder *encoder, Text segment, IdList *out, Error *e
     return true;
 }
 
-/* The longest added token that `text` begins with. */
-static const AddedToken *added_at_start(const Vocabulary *vocabulary, Text text, bool normalized) {
-    bool trusted = text_is_trusted(text_slice(text, 0, 1));
-    for (size_t i = 0; i < vocabulary->added_count; i++) {
-        const AddedToken *token = &vocabulary->added[i];
-        if (token->normalized == normalized && (trusted || !token->control) &&
-            text_starts_with(text, token->content) &&
-            (!token->control || text_is_trusted(text_slice(text, 0, token->content.length))))
-            return token;
-    }
-    return NULL;
-}
-
-static bool encode_around_added(Encoder *encoder, Text text, bool normalized, IdList *out,
-                                Error *error);
-
-static bool encode_gap(Encoder *encoder, Text gap, bool normalized, IdList *out, Error *error) {
-    return !normalized && encoder->has_normalized
-               ? encode_around_added(encoder, gap, true, out, error)
-               : encode_segment(encoder, gap, out, error);
-}
-
-static bool encode_around_added(Encoder *encoder, Text text, bool normalized, IdList *out,
+static bool encode_around_added(Encoder *encoder, size_t stage, Text text, IdList *out,
                                 Error *error) {
-    const bool *opens = encoder->opens_added[normalized];
-    size_t done = 0;
-    for (size_t at = 0; at < text.length; at++) {
-        if (!opens[(uint8_t)text.bytes[at]])
-            continue;
-        Text rest = text_slice(text, at, text.length);
-        const AddedToken *token = added_at_start(&encoder->vocabulary, rest, normalized);
-        if (!token)
-            continue;
-        Text gap = text_slice(text, done, at);
-        rest = text_slice(rest, token->content.length, rest.length);
+    if (stage == COUNT_OF(encoder->finders))
+        return encode_segment(encoder, text, out, error);
+    size_t at;
+    for (const AddedToken *token; (token = added_find(&encoder->finders[stage], text, &at));) {
+        Text before = text_slice(text, 0, at);
+        text = text_slice(text, at + token->content.length, text.length);
         if (token->takes_space & TRIM_START)
-            gap = text_trim(gap, TRIM_END, is_unicode_space);
+            before = text_trim(before, TRIM_END, is_unicode_space);
         if (token->takes_space & TRIM_END)
-            rest = text_trim(rest, TRIM_START, is_unicode_space);
-        if (!encode_gap(encoder, gap, normalized, out, error))
+            text = text_trim(text, TRIM_START, is_unicode_space);
+        if (!encode_around_added(encoder, stage + 1, before, out, error))
             return false;
         ids_push(out, token->id);
-        done = text.length - rest.length;
-        at = done - 1;
     }
-    return encode_gap(encoder, text_slice(text, done, text.length), normalized, out, error);
+    return encode_around_added(encoder, stage + 1, text, out, error);
 }
 
 bool encoder_encode(Encoder *encoder, Text text, IdList *out, Error *error) {
-    return encode_around_added(encoder, text, false, out, error);
+    return encode_around_added(encoder, 0, text, out, error);
 }
 
 bool encoder_encode_framed(Encoder *encoder, Text text, IdList *out, Error *error) {

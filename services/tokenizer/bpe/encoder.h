@@ -1,6 +1,7 @@
 /* Text to token ids, as the `tokenizers` library gives them for a byte-level BPE. */
 #pragma once
 
+#include "added.h"
 #include "memo.h"
 #include "splitter.h"
 
@@ -12,9 +13,8 @@ typedef struct {
     Splitter *splitter;
     Words *words;
     Memo *memo;
-    IdList before, after;     /* what the post_processor puts around a text */
-    bool opens_added[2][256]; /* by `normalized` and first byte */
-    bool has_normalized;
+    IdList before, after;   /* what the post_processor puts around a text */
+    AddedFinder finders[2]; /* the tokens that are not `normalized` are cut out first */
 } Encoder;
 
 /* `file` is tokenizer.json and `config` tokenizer_config.json. Keeps nothing of either. What is not

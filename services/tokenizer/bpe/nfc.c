@@ -4,12 +4,12 @@
 
 #include <utf8proc.h>
 
+#include "unicode.h"
+
 enum {
     FIRST_MARK_LEAD = 0xCC, /* of U+0300; text below that is normal as it stands */
     CHARACTER_BITS = 21,
     MAX_DECOMPOSITION = 4,
-    /* Composes with nothing, but older utf8procs take it for an empty final and swallow it. */
-    HANGUL_O_YAE = 0x11A7,
 };
 
 static int combining_class(int32_t character) {
@@ -68,9 +68,13 @@ Text nfc_normalize(Text text, Buffer *storage) {
             text_previous(text, &at); /* a mark may join the letter before it */
         buffer_add(storage, text.bytes + done, at - done);
         do {
+            size_t start = at;
             int32_t character = text_next(text, &at), parts[MAX_DECOMPOSITION];
-            if (character == HANGUL_O_YAE)
+            if (unicode_is_inert(character)) {
                 compose(&characters, storage);
+                buffer_add(storage, text.bytes + start, at - start);
+                continue;
+            }
             ptrdiff_t count = utf8proc_decompose_char(character, parts, MAX_DECOMPOSITION,
                                                       UTF8PROC_DECOMPOSE, NULL);
             REQUIRE(count > 0 && count <= MAX_DECOMPOSITION);

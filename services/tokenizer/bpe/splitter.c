@@ -4,6 +4,7 @@
 #include <pcre2.h>
 
 #include "nfc.h"
+#include "unicode.h"
 
 enum { MAX_PATTERNS = 8 };
 
@@ -139,6 +140,7 @@ void splitter_free(Splitter *splitter) {
 
 typedef struct {
     Splitter *splitter;
+    Text text, shown; /* pieces are of the second, and words of the first */
     Words *words;
     IdList *out;
     Error *error;
@@ -147,8 +149,9 @@ typedef struct {
 static bool split(const Job *job, int stage, Text piece) {
     const Splitter *splitter = job->splitter;
     if (stage == splitter->pattern_count) {
+        size_t start = (size_t)(piece.bytes - job->shown.bytes);
         if (piece.length)
-            words_encode(job->words, piece, job->out);
+            words_encode(job->words, text_slice(job->text, start, start + piece.length), job->out);
         return true;
     }
     for (size_t at = 0; at < piece.length;) {
@@ -170,9 +173,12 @@ static bool split(const Job *job, int stage, Text piece) {
 }
 
 bool splitter_encode(Splitter *splitter, Text text, Words *words, IdList *out, Error *error) {
-    Buffer normalized = {0};
-    bool ok = split(&(Job){splitter, words, out, error}, 0,
-                    splitter->nfc ? nfc_normalize(text, &normalized) : text);
+    Buffer normalized = {0}, shown = {0};
+    if (splitter->nfc)
+        text = nfc_normalize(text, &normalized);
+    Job job = {splitter, text, unicode_for_patterns(text, &shown), words, out, error};
+    bool ok = split(&job, 0, job.shown);
     buffer_free(&normalized);
+    buffer_free(&shown);
     return ok;
 }

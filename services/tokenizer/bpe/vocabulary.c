@@ -150,11 +150,6 @@ static Value id_from_key(Text key) {
     return key.length ? value_integer(id) : UNDEFINED;
 }
 
-static int longest_first(const void *a, const void *b) {
-    return (int)((const AddedToken *)b)->content.length -
-           (int)((const AddedToken *)a)->content.length;
-}
-
 static bool load_added(Vocabulary *vocabulary, Value file, Value config, Value vocab,
                        Error *error) {
     Value listed = dict_get(file, "added_tokens"), by_id = dict_get(config, "added_tokens_decoder");
@@ -179,7 +174,6 @@ static bool load_added(Vocabulary *vocabulary, Value file, Value config, Value v
         if (id && !add_token(vocabulary, value_items(VALUE_DICT, entry, 2), *id, error))
             return false;
     }
-    qsort(vocabulary->added, vocabulary->added_count, sizeof(AddedToken), longest_first);
     return true;
 }
 

@@ -24,7 +24,7 @@ typedef struct {
     int32_t byte_tokens[256]; /* -1 where the vocabulary lacks the byte */
     bool ignore_merges;       /* a word that is a token is taken whole */
 
-    AddedToken *added; /* longest first */
+    AddedToken *added;
     size_t added_count;
 
     /* Open-addressed tables, in which -1 is free. */

@@ -215,23 +215,6 @@ static Value evaluate(Evaluator *self, const Node *node) {
 
 /* Statements */
 
-/* In {{ 'a' + b + 'c' }} each part goes straight out, so that a long `b` is copied once. */
-static void write_expression(Evaluator *self, const Node *node, TextBuilder *out) {
-    Run *run = &self->run;
-    bool is_sum = node->kind == NODE_BINARY && node->operation == OP_ADD && node->a->is_string;
-    if (!is_sum) {
-        builder_add(out, to_text(run, evaluate(self, node)));
-        return;
-    }
-    run_enter(run);
-    write_expression(self, node->a, out);
-    Value part = evaluate(self, node->b);
-    if (part.kind != VALUE_STRING)
-        operator_refuse(run, OP_ADD, value_string(text_of("")), part);
-    builder_add(out, part.text);
-    run_leave(run);
-}
-
 static Value loop_items(Evaluator *self, const Node *node) {
     Value all = to_list(&self->run, evaluate(self, node->a));
     if (!node->condition)
@@ -283,7 +266,7 @@ static void execute_set(Evaluator *self, const Node *node) {
 static Flow execute_one(Evaluator *self, const Node *node, TextBuilder *out) {
     switch (node->kind) {
     case NODE_OUTPUT:
-        write_expression(self, node->a, out);
+        builder_add(out, to_text(&self->run, evaluate(self, node->a)));
         return FLOW_ON;
     case NODE_IF:
         return execute(self, value_is_true(evaluate(self, node->a)) ? node->b : node->c, out);

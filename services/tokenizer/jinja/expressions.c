@@ -176,8 +176,6 @@ Node *parse_filters(Parser *parser, Node *subject) {
 static Node *binary(Parser *parser, Operator operation, Node *left, Node *right) {
     Node *node = parser_node(parser, NODE_BINARY, left, right);
     node->operation = operation;
-    node->is_string =
-        operation == OP_CONCAT || (operation == OP_ADD && (left->is_string || right->is_string));
     return node;
 }
 
@@ -209,7 +207,7 @@ static Node *parse_arithmetic(Parser *parser, size_t level) {
         return parse_filters(parser, parse_signed(parser));
     Node *node = parse_arithmetic(parser, level + 1);
     for (Operator taken; take_operator(parser, levels[level][0], levels[level][1], &taken);) {
-        if (taken == OP_MODULO && node->is_string)
+        if (taken == OP_MODULO && node->value.kind == VALUE_STRING)
             run_fail(parser->run, "formatting a string with '%%' is not supported");
         node = binary(parser, taken, node, parse_arithmetic(parser, level + 1));
     }

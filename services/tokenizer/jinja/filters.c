@@ -19,7 +19,15 @@ static Value fall_back(const Call *call) {
 }
 
 static Value string(const Call *call) {
-    return value_string(to_text(call->run, call->self));
+    Value text = value_string(to_text(call->run, call->self));
+    text.is_markup = call->self.is_markup;
+    return text;
+}
+
+static Value safe(const Call *call) {
+    Value text = string(call);
+    text.is_markup = true;
+    return text;
 }
 
 /* An indent is a string or a number of spaces. */
@@ -88,7 +96,9 @@ static Value absolute(const Call *call) {
 /* Strings */
 
 static Value trim(const Call *call) {
-    return value_string(strip_characters(call, string(call).text, TRIM_BOTH));
+    Value value = string(call);
+    value.text = strip_characters(call, value.text, TRIM_BOTH);
+    return value;
 }
 
 static Value recase(const Call *call) {
@@ -299,7 +309,7 @@ const Builtin builtin_filters[] = {
     {"default", fall_back, .parameters = {"default_value", "boolean"}},
     {"d", fall_back, .parameters = {"default_value", "boolean"}},
     {"string", .call = string},
-    {"safe", .call = string},
+    {"safe", .call = safe},
     {"tojson", tojson, .parameters = {"ensure_ascii", "indent", "separators", "sort_keys"}},
     {"int", convert, {"default"}, .variant = VALUE_INTEGER},
     {"float", convert, {"default"}, .variant = VALUE_FLOAT},

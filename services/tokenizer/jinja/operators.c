@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "access.h"
+#include "builtins.h"
 #include "print.h"
 
 const char *const operator_spellings[] = {"==", "!=", "<", "<=", ">",  ">=", "in", "+",
@@ -165,6 +166,20 @@ static Value join_parts(Run *run, const Value *parts, size_t count, int64_t time
                                        : value_items(parts->kind, list.items, list.count);
 }
 
+/* Even without autoescaping, Jinja escapes a plain string that is added to a `safe` one. A model
+ * whose template does so was trained on the escaped text. */
+static Value add_markup(Run *run, Value left, Value right) {
+    static const char *const entities[][2] = {
+        {"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}, {"'", "&#39;"}, {"\"", "&#34;"}};
+    Value parts[] = {left, right}, *plain = &parts[left.is_markup];
+    for (size_t i = 0; !plain->is_markup && i < COUNT_OF(entities); i++)
+        plain->text =
+            replace_parts(run, plain->text, text_of(entities[i][0]), text_of(entities[i][1]), -1);
+    Value sum = join_parts(run, parts, 2, 1);
+    sum.is_markup = true;
+    return sum;
+}
+
 static bool is_repeatable(Value value) {
     return value.kind == VALUE_STRING || value_is_array(value);
 }
@@ -195,7 +210,8 @@ Value operator_apply(Run *run, Operator operation, Value left, Value right) {
     if (value_is_number(left) && value_is_number(right))
         return arithmetic(run, operation, left, right);
     if (operation == OP_ADD && left.kind == right.kind && is_repeatable(left))
-        return join_parts(run, (Value[]){left, right}, 2, 1);
+        return left.is_markup || right.is_markup ? add_markup(run, left, right)
+                                                 : join_parts(run, (Value[]){left, right}, 2, 1);
     if (operation == OP_MULTIPLY && is_repeatable(left) && value_is_whole(right))
         return join_parts(run, &left, 1, right.integer);
     if (operation == OP_MULTIPLY && value_is_whole(left) && is_repeatable(right))

@@ -13,7 +13,7 @@ Node *parser_node(Parser *parser, NodeKind kind, Node *a, Node *b) {
 Node *parser_constant(Parser *parser, Value value) {
     Node *node = parser_node(parser, NODE_CONSTANT, NULL, NULL);
     node->value = value;
-    node->is_string = value.kind == VALUE_STRING;
+
     return node;
 }
 

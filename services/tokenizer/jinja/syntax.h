@@ -36,7 +36,7 @@ typedef struct Node {
     int line;
     int symbol, slot;
     Operator operation;
-    bool is_string; /* known to give a string, or to fail */
+
     Text name;
     Value value;
     const Builtin *builtin;

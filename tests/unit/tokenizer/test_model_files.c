@@ -1,0 +1,113 @@
+#include "tests/unit/tokenizer/folder.h"
+#include "tests/unit/unit.h"
+
+#define HI "`messages`: [{`role`: `user`, `content`: `hi`}]"
+
+TEST(a_template_is_found_in_each_of_its_places) {
+    Prompt prompt;
+    Error error;
+    ck_assert(!try_chat(folder_load(NULL, SWITCH_AUTO), "{" HI "}", &prompt, &error));
+    assert_contains(error.text, "no chat template");
+
+    folder_write("chat_template.json", "{`chat_template`: `json`}");
+    assert_text(chat(folder_load(NULL, SWITCH_AUTO), "{" HI "}").text, "json");
+
+    folder_write("tokenizer_config.json",
+                 "{`chat_template`: [{`name`: `tool_use`, `template`: `{{ tools }}`},"
+                 "{`name`: `default`, `template`: `listed`}]}");
+    Tokenizer *listed = folder_load(NULL, SWITCH_AUTO);
+    assert_text(chat(listed, "{" HI "}").text, "listed");
+    assert_text(chat(listed, "{" HI ", `tools`: [1]}").text, "[1]");
+
+    assert_text(chat(folder_load("\xEF\xBB\xBF"
+                                 "a\r\nfile\r\n",
+                                 SWITCH_AUTO),
+                     "{" HI "}")
+                    .text,
+                "a\nfile");
+}
+
+TEST(special_tokens_come_in_either_form_from_either_file) {
+    folder_write("tokenizer_config.json", "{`bos_token`: {`content`: `<s>`}, `pad_token`: null}");
+    folder_write("special_tokens_map.json", "{`bos_token`: `x`, `eos_token`: `<|end|>`}");
+    Tokenizer *tokenizer =
+        folder_load("{{ bos_token }}{{ pad_token }}{{ eos_token }}", SWITCH_AUTO);
+    Prompt prompt = chat(tokenizer, "{" HI "}");
+    ck_assert_uint_eq(prompt.count, 2);
+    ck_assert(prompt.ids[0] == BOS && prompt.ids[1] == END);
+}
+
+TEST(stop_tokens_are_the_union_of_all_files) {
+    folder_write("generation_config.json", "{`eos_token_id`: [33, 34, 99999]}");
+    folder_write("config.json", "{`eos_token_id`: 34, `text_config`: {`eos_token_id`: 35}}");
+    const VocabularyInfo *info = &folder_load(NULL, SWITCH_AUTO)->info;
+    const int32_t expected[] = {END, 33, 34, 35};
+    ck_assert_uint_eq(info->stop_tokens_count, COUNT_OF(expected));
+    ck_assert_mem_eq(info->stop_tokens, expected, sizeof expected);
+}
+
+static const struct {
+    const char *file, *text;
+    float temperature, top_p, repetition_penalty;
+    int top_k;
+} sampling_cases[] = {
+    {"generation_config.json", "{`top_k`: null}", 1, 1, 1, 0},
+    {"generation_config.json",
+     "{`do_sample`: true, `temperature`: 0.5, `top_k`: 20, `top_p`: 0.25, `repetition_penalty`: 2}",
+     0.5f, 0.25f, 2, 20},
+    {"generation_config.json", "{`do_sample`: false, `temperature`: 0.5, `top_k`: -1}", 0, 1, 1, 0},
+    {"config.json", "{`temperature`: 0.5}", 0.5f, 1, 1, 0},
+};
+
+TEST_EACH(sampling_defaults_come_from_the_checkpoint, COUNT_OF(sampling_cases)) {
+    folder_write(sampling_cases[_i].file, sampling_cases[_i].text);
+    const VocabularyInfo *info = &folder_load(NULL, SWITCH_AUTO)->info;
+    ck_assert(info->has_defaults);
+    ck_assert(info->defaults.temperature == sampling_cases[_i].temperature);
+    ck_assert(info->defaults.top_p == sampling_cases[_i].top_p);
+    ck_assert(info->defaults.repetition_penalty == sampling_cases[_i].repetition_penalty);
+    ck_assert_int_eq(info->defaults.top_k, sampling_cases[_i].top_k);
+}
+
+TEST(the_table_gives_each_tokens_bytes_and_whether_it_is_special) {
+    Buffer table = {0};
+    tokenizer_write_table(folder_load(NULL, SWITCH_AUTO), &table);
+    const uint32_t *offsets = (const uint32_t *)table.data;
+    const char *special = (const char *)(offsets + TOKEN_COUNT + 1), *bytes = special + TOKEN_COUNT;
+    ck_assert_ptr_eq(bytes + offsets[TOKEN_COUNT], table.data + table.length);
+    const char *expected[TOKEN_COUNT] = {
+        [0] = "", [' '] = " ", [TWO_NEWLINES] = "\n\n", ADDED_TOKENS};
+    for (int id = 0; id < TOKEN_COUNT; id++) {
+        ck_assert_int_eq(special[id], id >= BOS && id < THINK);
+        if (expected[id])
+            assert_text(
+                text_from(bytes + offsets[id], offsets[id + 1] - offsets[id], ORIGIN_TRUSTED),
+                expected[id]);
+    }
+    buffer_free(&table);
+}
+
+static const struct {
+    const char *file, *text, *cause;
+} bad_files[] = {
+    {"tokenizer.json", "{`model`: {`vocab`: {`a", "invalid JSON"},
+    {"tokenizer.json", "", "invalid JSON"},
+    {"tokenizer.json", "{}", "model.vocab"},
+    {"tokenizer_config.json", "[]", "expected a JSON object"},
+    {"tokenizer_config.json", "{`added_tokens_decoder`: {`x`: {`content`: `y`}}}", "no id"},
+    {"tokenizer_config.json", "{`chat_template`: 1}", "neither"},
+    {"tokenizer_config.json", "{`chat_template`: `{{ a | wordwrap }}`}", "'wordwrap'"},
+    {"chat_template.jinja", "\n{% include 'a' %}", "line 2: the tag 'include'"},
+    {"chat_template.jinja", "{{ a.b }}", "'a' is undefined"},
+    {"generation_config.json", "{`top_p`: `high`}", "top_p"},
+    {"generation_config.json", "{`temperature`: NaN}", "temperature"},
+    {"config.json", "{`eos_token_id`: `2`}", "eos_token_id"},
+};
+
+TEST_EACH(a_bad_file_is_named_at_load, COUNT_OF(bad_files)) {
+    folder_write(bad_files[_i].file, bad_files[_i].text);
+    Error error;
+    ck_assert(!tokenizer_load(folder_path(), SWITCH_AUTO, &error));
+    assert_contains(error.text, bad_files[_i].file);
+    assert_contains(error.text, bad_files[_i].cause);
+}
