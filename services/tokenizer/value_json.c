@@ -10,12 +10,15 @@
 #include "base/json.h"
 #include "base/random.h"
 
-enum { FEW_MEMBERS = 16 };
+enum {
+    FEW_MEMBERS = 16,
+    MAX_VALUES = 1 << 22, /* Qwen3.5's tokenizer.json has 1.2 million */
+};
 
 typedef struct {
     Arena *arena;
     Text json;
-    size_t at;
+    size_t at, value_count;
     Buffer pending; /* Values: the items of the containers that are still open */
     Error *error;
 } Reader;
@@ -225,6 +228,8 @@ static bool read_word_or_number(Reader *reader, Value *out) {
 
 /* With the white space around it. */
 static bool read_value(Reader *reader, int depth, Value *out) {
+    if (++reader->value_count > MAX_VALUES)
+        return fail(reader, "too many values");
     skip_space(reader);
     bool ok = take(reader, '"')   ? read_string(reader, out)
               : take(reader, '{') ? read_container(reader, VALUE_DICT, depth + 1, out)

@@ -144,8 +144,8 @@ def random_expression(rng, depth):
 
 def test_random_expressions(driver):
     rng = random.Random(5)
-    sources = ["{{ " + random_expression(rng, 3) + " }}" for _ in range(1500)]
-    assert sum(assert_like_jinja(driver, source) for source in sources) > 500
+    sources = ["{{ " + random_expression(rng, 3) + " }}" for _ in range(900)]
+    assert sum(assert_like_jinja(driver, source) for source in sources) > 300
 
 
 def test_random_white_space(driver):

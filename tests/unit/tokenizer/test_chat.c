@@ -90,6 +90,17 @@ TEST(raw_text_has_its_control_tokens_parsed_and_no_snapshots) {
     ck_assert_uint_eq(prompt.encoded.snapshot_positions_count, 0);
 }
 
+TEST(a_word_of_many_megabytes_is_refused) {
+    enum { BYTES = 9 << 20 };
+    char *word = memset(xmalloc(BYTES), 'a', BYTES);
+    Prompt prompt;
+    Error error;
+    ck_assert(
+        !tokenizer_encode(folder_load(NULL, SWITCH_AUTO), false, word, BYTES, &prompt, &error));
+    assert_contains(error.text, "a word of more than 8 MiB");
+    free(word);
+}
+
 #define MIXED_ROLES                                                                                \
     "{`messages`: [" SAID("system", "A") "," SAID("developer", "B") "," SAID(                      \
         "user", "C") "," SAID("developer", "D") "," SAID("user",                                   \
