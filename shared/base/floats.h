@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
+#include <sys/param.h>
 
 #define F16_MAX 65504.0f
 #define E4M3_MAX 448.0f
@@ -21,16 +22,17 @@ static inline float float_from_bits(uint32_t bits) {
     return value;
 }
 
-/* The code of a magnitude in a format with subnormals, saturating at `largest`. */
+/* The code of a magnitude in a format with subnormals, saturating at `largest`. It has no branch,
+ * so that loops over it vectorise. */
 static inline uint32_t narrow_magnitude(float value, int mantissa_bits, int bias, float largest) {
-    float magnitude = fabsf(value) < largest ? fabsf(value) : largest;
-    int dropped = 23 - mantissa_bits;
-    /* Adding a float whose last place is the subnormal step makes the hardware round. */
-    uint32_t anchor = (uint32_t)(128 - bias + dropped) << 23;
-    uint32_t subnormal = float_to_bits(magnitude + float_from_bits(anchor)) - anchor;
-    uint32_t bits = float_to_bits(magnitude), rebias = (uint32_t)(127 - bias) << 23;
-    uint32_t half = (1u << (dropped - 1)) - 1 + ((bits >> dropped) & 1);
-    return bits < rebias + (1u << 23) ? subnormal : (bits - rebias + half) >> dropped;
+    int32_t bits = (int32_t)(float_to_bits(value) & 0x7FFFFFFF);
+    bits = MIN(bits, (int32_t)float_to_bits(largest));
+    int32_t least_exponent = 128 - bias, exponent = MAX(bits >> 23, least_exponent);
+    /* Adding a float whose last place is the format's step here makes the hardware round. */
+    uint32_t anchor = (uint32_t)(exponent + 23 - mantissa_bits) << 23;
+    uint32_t steps =
+        float_to_bits(float_from_bits((uint32_t)bits) + float_from_bits(anchor)) - anchor;
+    return ((uint32_t)(exponent - least_exponent) << mantissa_bits) + steps;
 }
 
 static inline float widen_magnitude(uint32_t code, int mantissa_bits, int bias) {

@@ -46,6 +46,13 @@ INLINE Floats load_e4m3(const uint8_t *from) {
     return _mm256_cvtph_ps((__m128i)(extended << 7 & E4M3_IN_F16));
 }
 
+INLINE void store_low_bytes(int8_t *to, Words x) {
+    __m256i bytes = (__m256i)(x & 0xFF);
+    __m128i shorts =
+        _mm_packus_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1));
+    _mm_storel_epi64((void *)to, _mm_packus_epi16(shorts, shorts));
+}
+
 INLINE Words fp4_to_bytes(Words codes) {
     return (Words)_mm256_shuffle_epi8(_mm256_setr_epi8(FP4_BYTES, FP4_BYTES), (__m256i)codes);
 }

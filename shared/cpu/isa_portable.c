@@ -46,6 +46,11 @@ INLINE Floats load_e4m3(const uint8_t *from) {
     return widen_f16((codes & 0x80) << 8 | (codes & 0x7F) << 7);
 }
 
+INLINE void store_low_bytes(int8_t *to, Words x) {
+    for (int i = 0; i < LANES; i++)
+        to[i] = (int8_t)x[i];
+}
+
 typedef uint8_t Bytes __attribute__((vector_size(4 * LANES)));
 
 /* Doubled, the magnitudes 0 1 2 3 4 6 8 12 rise by 1, from code 5 by 2, and at code 7 by 4. */

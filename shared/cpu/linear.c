@@ -55,11 +55,12 @@ static void write_sums(const LinearOp *op, TileSums sums, int column, int first_
     for (int r = 0; count > 0 && r < rows; r++) {
         float *out = op->output + (size_t)(first_row + r) * width + column;
         const float *base = op->mode == LINEAR_ADD ? out : op->bias ? op->bias + column : NULL;
-        if (!base && count == TILE_ROWS)
+        for (int i = 0; base && i < count; i++)
+            sums[r][i] += base[i];
+        if (count == TILE_ROWS) /* a constant size is copied inline */
             memcpy(out, sums[r], sizeof sums[r]);
         else
-            for (int i = 0; i < count; i++)
-                out[i] = base ? base[i] + sums[r][i] : sums[r][i];
+            memcpy(out, sums[r], count * sizeof *out);
     }
 }
 

@@ -5,6 +5,7 @@
  *   lane_sum(x), lane_max(x)
  *   load_f16, load_bf16   LANES values, widened
  *   load_e4m3             the same, divided by E4M3_SHRINK
+ *   store_low_bytes       the low byte of each lane
  *   fp4_to_bytes(x)       FP4_BYTES[b] for each byte b of x
  *   dot_bytes(start, w, codes)    start + each lane's 16 unsigned bytes in w[0..3] times 16 codes
  *   dot_small_bytes               the same where no byte is above 31

@@ -41,6 +41,10 @@ INLINE Floats load_e4m3(const uint8_t *from) {
     return _mm512_cvtph_ps((__m256i)(extended << 7 & E4M3_IN_F16));
 }
 
+INLINE void store_low_bytes(int8_t *to, Words x) {
+    _mm_storeu_si128((void *)to, _mm512_cvtepi32_epi8((__m512i)x));
+}
+
 INLINE Words fp4_to_bytes(Words codes) {
     return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_setr_epi8(FP4_BYTES)),
                                       (__m512i)codes);

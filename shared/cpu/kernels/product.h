@@ -12,7 +12,6 @@ INLINE void prefetch_ahead(const void *block, size_t bytes) {
 }
 
 KERNEL void quantize(const float *x, int blocks, int bias, QuantBlock *out, int stride) {
-    typedef int8_t Codes __attribute__((vector_size(LANES)));
     const Floats rounder = splat(0x1.8p23f);
     for (int b = 0; b < blocks; b++, x += BLOCK_COLUMNS, out += stride) {
         Floats largest = {0};
@@ -24,8 +23,7 @@ KERNEL void quantize(const float *x, int blocks, int bias, QuantBlock *out, int 
             Floats sum = {0};
             UNROLL for (int i = 16 * half; i < 16 * half + 16; i += LANES) {
                 Floats shifted = load(x + i) * inverse + rounder; /* the code is in the low bits */
-                Codes codes = __builtin_convertvector((Ints)shifted, Codes);
-                memcpy(out->codes + i, &codes, sizeof codes);
+                store_low_bytes(out->codes + i, (Words)shifted);
                 sum += shifted - rounder;
             }
             out->offsets[half] = -bias * (int32_t)lane_sum(sum);
