@@ -23,6 +23,8 @@ LIBS = -lprotobuf-nanopb -lzmq -levent -ljson-c -lpcre2-8 -lutf8proc -lxxhash -l
 
 objects_of = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
 sources_in = $(wildcard $(1)/*.c $(1)/*/*.c)
+compile = mkdir -p $(@D) && \
+	$(CC) $(PROJECT_CPPFLAGS) $(CPPFLAGS) $(PROJECT_CFLAGS) $(CFLAGS) -MMD -MP -c -o $@ $<
 link = mkdir -p $(@D) && $(CC) $(PROJECT_LDFLAGS) $(LDFLAGS) -o $@ $^ $(LIBS)
 
 # Messages
@@ -42,8 +44,7 @@ $(PROTO_SOURCES) $(PROTO_HEADERS) &: $(PROTOS)
 # Objects
 
 $(BUILD)/obj/%.o: %.c $(PROTO_HEADERS)
-	@mkdir -p $(@D)
-	$(CC) $(PROJECT_CPPFLAGS) $(CPPFLAGS) $(PROJECT_CFLAGS) $(CFLAGS) -MMD -MP -c -o $@ $<
+	$(compile)
 
 $(BUILD)/obj/shared/base/version.o: VERSION
 $(BUILD)/obj/shared/base/version.o: PROJECT_CPPFLAGS += -DCOPPICE_VERSION='"$(VERSION)"'
