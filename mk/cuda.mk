@@ -26,8 +26,8 @@ ifeq ($(NVCC),)
 cuda:
 	@echo "No nvcc on PATH or in /usr/local/cuda/bin: this build is CPU-only."
 
-cuda-objects:
-	@echo "make $@ needs nvcc, on PATH or in /usr/local/cuda/bin." >&2; exit 1
+cuda-objects $(CUDA_LIBRARY): always
+	@echo "This needs nvcc, on PATH or in /usr/local/cuda/bin." >&2; exit 1
 
 else
 

@@ -38,6 +38,19 @@ $(SIMT_LIBRARY): $(SIMT_OBJECTS) $(SHARED) gpu/exports.map
 
 simt: $(SIMT_LIBRARY)
 
+# tests/simt/faults/FILE.NAME.sed spoils a copy of the kernels, of which FILE.cu is built again.
+FAULTS := $(BUILD)/tests/faults
+FAULTY_LIBRARIES := $(patsubst tests/simt/faults/%.sed,$(FAULTS)/%.so,$(wildcard tests/simt/faults/*))
+
+$(FAULTS)/%.so: tests/simt/faults/%.sed $(SIMT_LIBRARY)
+	@rm -rf $(FAULTS)/$* && mkdir -p $(FAULTS)/$*/gpu && cp -r gpu/kernels $(FAULTS)/$*/gpu
+	sed -i -f $< $(FAULTS)/$*/gpu/kernels/*
+	@! diff -rq gpu/kernels $(FAULTS)/$*/gpu/kernels >/dev/null || { echo "$< changes nothing"; false; }
+	$(CXX) $(SIMT_CXXFLAGS) -Itests/simt/include -I$(FAULTS)/$* $(SIMT_FLAGS) $(SIMT_KERNEL_FLAGS) -O0 \
+		-c -o $(FAULTS)/$*/faulty.o $(FAULTS)/$*/gpu/kernels/$(basename $*).cu
+	$(LINK_BACKEND) -o $@ $(FAULTS)/$*/faulty.o \
+		$(filter-out %/$(basename $*).cu.o,$(SIMT_OBJECTS)) $(SHARED) -lm
+
 ops-tests: $(CHECK_OPS)
 	$(CHECK_OPS) cpu
 
@@ -46,5 +59,5 @@ simt-tests: $(CHECK_OPS) $(SIMT_LIBRARY)
 	SIMT_DEVICE=blackwell SIMT_ORDER=forward $(CHECK_OPS) cuda $(SIMT_LIBRARY)
 	SIMT_DEVICE=ampere SIMT_ORDER=reverse $(CHECK_OPS) cuda $(SIMT_LIBRARY)
 
-test-programs: $(CHECK_OPS) $(SIMT_LIBRARY)
+test-programs: $(CHECK_OPS) $(SIMT_LIBRARY) $(FAULTY_LIBRARIES)
 test: ops-tests simt-tests

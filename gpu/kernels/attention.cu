@@ -193,7 +193,7 @@ template <int DIM, KvType TYPE> struct Flash {
     static constexpr int GROUPS = TILE_ENTRIES / 8;
     static constexpr float HEADROOM = 12; /* terms reach 2^12, so that small ones survive F16 */
 
-    Half2 queries[DIM / 16][4] = {};
+    Half2 queries[DIM / 16][4];
     float sums[DIM / 8][4] = {};
     Softmax softmax[2] = {{-1e30f, 0}, {-1e30f, 0}}; /* the totals are this lane's part */
 
@@ -210,17 +210,20 @@ template <int DIM, KvType TYPE> struct Flash {
     DEVICE void score(const Tile &tile, float (&scores)[GROUPS][4]) const {
 #pragma unroll
         for (int i = 0; i < DIM / 16; i++) {
-            uint32_t first[GROUPS], second[GROUPS];
-            ptx::load_matrices(first, &tile.keys[lane_index()][i * (IS_FP8 ? 16 : 32)]);
-            if constexpr (!IS_FP8)
-                ptx::load_matrices(second, &tile.keys[lane_index()][i * 32 + 16]);
+            uint32_t k[4];
+            if constexpr (IS_FP8) {
+                ptx::load_matrices(k, &tile.keys[lane_index()][16 * i]);
 #pragma unroll
-            for (int g = 0; g < GROUPS; g++) {
-                if constexpr (IS_FP8)
-                    ptx::mma(scores[g], queries[i], widen_e4m3(first[g]),
-                             widen_e4m3(first[g] >> 16));
-                else
-                    ptx::mma(scores[g], queries[i], first[g], second[g]);
+                for (int g = 0; g < GROUPS; g++)
+                    ptx::mma(scores[g], queries[i], widen_e4m3(k[g]), widen_e4m3(k[g] >> 16));
+            } else {
+                int entry = lane_index() / 16 * 8 + lane_index() % 8, half = lane_index() / 8 % 2;
+#pragma unroll
+                for (int g = 0; g < GROUPS; g += 2) {
+                    ptx::load_matrices(k, &tile.keys[8 * g + entry][32 * i + 16 * half]);
+                    ptx::mma(scores[g], queries[i], k[0], k[1]);
+                    ptx::mma(scores[g + 1], queries[i], k[2], k[3]);
+                }
             }
         }
     }
@@ -245,6 +248,8 @@ template <int DIM, KvType TYPE> struct Flash {
             score = exp2f(score - shift);
             softmax[h].total += score;
         }
+        if (rescale == 1) /* as it mostly is, far into a long context */
+            return;
 #pragma unroll
         for (int i = 0; i < DIM / 8; i++) {
             sums[i][2 * h] *= rescale;
@@ -252,28 +257,39 @@ template <int DIM, KvType TYPE> struct Flash {
         }
     }
 
+    /* Sixteen entries at a time. Unrolled, ptxas would load all of the values ahead, and spill. */
     DEVICE void add_values(const Tile &tile, const float (&terms)[GROUPS][4]) {
-        Half2 a[GROUPS / 2][4];
+        Half2 a[4], next[4];
 #pragma unroll
-        for (int i = 0; i < 2 * GROUPS; i++)
-            a[i / 4][i % 4] = ptx::half2_from(terms[i / 2][i % 2 * 2], terms[i / 2][i % 2 * 2 + 1]);
+        for (int r = 0; r < 4; r++) {
+            a[r] = ptx::half2_from(terms[r / 2][r % 2 * 2], terms[r / 2][r % 2 * 2 + 1]);
+            next[r] = ptx::half2_from(terms[2 + r / 2][r % 2 * 2], terms[2 + r / 2][r % 2 * 2 + 1]);
+        }
+#pragma unroll 1
+        for (int first = 0; first < TILE_ENTRIES; first += 16) {
+            const uint8_t *values = &tile.values[first + lane_index() % 16][lane_index() / 16 * 16];
 #pragma unroll
-        for (int chunk = 0; chunk < Tile::ENTRY_BYTES / 16; chunk++) {
-            uint32_t v[GROUPS];
-            ptx::load_matrices_transposed(v, &tile.values[lane_index()][16 * chunk]);
-#pragma unroll
-            for (int g = 0; g < GROUPS; g += 2) {
-                if constexpr (IS_FP8) {
-                    /* From two dimensions of two entries, to two entries of each dimension. */
-                    uint32_t b0 = __byte_perm(v[g], 0, 0x3120),
-                             b1 = __byte_perm(v[g + 1], 0, 0x3120);
-                    ptx::mma(sums[2 * chunk], a[g / 2], widen_e4m3(b0), widen_e4m3(b1));
-                    ptx::mma(sums[2 * chunk + 1], a[g / 2], widen_e4m3(b0 >> 16),
-                             widen_e4m3(b1 >> 16));
-                } else {
-                    ptx::mma(sums[chunk], a[g / 2], v[g], v[g + 1]);
-                }
+            for (int chunk = 0; chunk < Tile::ENTRY_BYTES / 16; chunk += 2) {
+                uint32_t v[4];
+                ptx::load_matrices_transposed(v, values + 16 * chunk);
+                add_chunk(chunk, a, v[0], v[1]);
+                add_chunk(chunk + 1, a, v[2], v[3]);
             }
+#pragma unroll
+            for (int r = 0; r < 4; r++)
+                a[r] = next[r];
+        }
+    }
+
+    /* Sixteen bytes of each value. */
+    DEVICE void add_chunk(int chunk, const Half2 (&a)[4], uint32_t b0, uint32_t b1) {
+        if constexpr (IS_FP8) {
+            /* From two dimensions of two entries, to two entries of each dimension. */
+            b0 = __byte_perm(b0, 0, 0x3120), b1 = __byte_perm(b1, 0, 0x3120);
+            ptx::mma(sums[2 * chunk], a, widen_e4m3(b0), widen_e4m3(b1));
+            ptx::mma(sums[2 * chunk + 1], a, widen_e4m3(b0 >> 16), widen_e4m3(b1 >> 16));
+        } else {
+            ptx::mma(sums[chunk], a, b0, b1);
         }
     }
 
@@ -320,11 +336,11 @@ __global__ void __launch_bounds__(MAX_WARPS *WARP) attend(AttentionArgs args) {
     };
     Flash<DIM, TYPE> flash;
 #pragma unroll
-    for (int h = 0; h < 2; h++)
-        if (query_of(h) < block_end) {
-            own[h].add(sequence, rows[query_of(h) / group]);
-            flash.load_query(h, args.queries + index_of(query_of(h)) * DIM);
-        }
+    for (int h = 0; h < 2; h++) {
+        int query = min(query_of(h), block_end - 1); /* spare lanes repeat the last */
+        own[h].add(sequence, rows[query / group]);
+        flash.load_query(h, args.queries + index_of(query) * DIM);
+    }
 
     const int32_t *table = op.batch.pages + sequence.first_page;
     int tiles = CEIL_DIV(any.end(), TILE_ENTRIES), split = blockIdx.y;

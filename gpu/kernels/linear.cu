@@ -58,7 +58,7 @@ struct Output {
 
 /* Finishes the sums of a row and of the one GATE_GROUP below it, which SwiGLU pairs. */
 DEVICE void emit(const Output &output, int token, int row, float first, float second) {
-    if (token >= output.tokens || row >= output.rows)
+    if (row >= output.rows)
         return;
     bool has_second = row + GATE_GROUP < output.rows;
     float token_scale = output.token_scales[token];
@@ -80,7 +80,11 @@ DEVICE void emit(const Output &output, int token, int row, float first, float se
 /* [splits][tokens][stride], for `stride` rows from `first_row`, or to the matrix's end. */
 struct Sums {
     float *values;
-    int splits, stride, first_row;
+    int splits, tokens, stride, first_row;
+
+    DEVICE float *of(int split, int token) const {
+        return values + ((size_t)split * tokens + token) * stride;
+    }
 };
 
 struct FinishArgs {
@@ -98,8 +102,7 @@ __global__ void finish_sums(FinishArgs args) {
         return;
     float first = 0, second = 0;
     for (int split = 0; split < sums.splits; split++) {
-        const float *part =
-            sums.values + ((size_t)split * args.output.tokens + token) * sums.stride;
+        const float *part = sums.of(split, token);
         first += part[at];
         second += at + GATE_GROUP < end ? part[at + GATE_GROUP] : 0;
     }
@@ -212,7 +215,7 @@ template <Coding CODING, int TILES> struct ProductStage {
 };
 
 template <Coding CODING, int TILES>
-__global__ void __launch_bounds__(PRODUCT_THREADS) product(ProductArgs args) {
+__global__ void __launch_bounds__(PRODUCT_THREADS, 2) product(ProductArgs args) {
     using Stage = ProductStage<CODING, TILES>;
     int first_token = blockIdx.x * TILES * TILE_TOKENS, first_row = blockIdx.y * MATRIX_BAND;
     int split = blockIdx.z, splits = args.sums.splits;
@@ -229,20 +232,28 @@ __global__ void __launch_bounds__(PRODUCT_THREADS) product(ProductArgs args) {
                 stage.multiply(sums, step);
         });
 
-    static_assert(GATE_GROUP == 16, "a lane holds a gate's sum and its partner's");
+    /* Through the ring's memory, so that neighbouring lanes store neighbouring rows. */
+    using Exchange = float[TILES * TILE_TOKENS][MATRIX_BAND + QUAD];
+    static_assert(sizeof(Exchange) <= sizeof(Stage[PRODUCT_STAGES]));
+    Exchange &exchange = shared<Exchange>();
+    __syncthreads(); /* the ring is free */
 #pragma unroll
-    for (int i = 0; i < TILES * 4; i++) {
-        int tile = i / 4, r = i % 4;
-        int token = first_token + tile * TILE_TOKENS + lane_index() % QUAD * 2 + r % 2;
-        int row = first_row + warp_index() * WARP + lane_index() / QUAD + r / 2 * 8;
-        if (splits == 1) {
-            emit(args.output, token, row, sums[0][tile][r], sums[1][tile][r]);
-        } else if (token < args.output.tokens) {
-            float *part =
-                args.sums.values + ((size_t)split * args.output.tokens + token) * args.sums.stride;
-            part[row] = sums[0][tile][r];
-            part[row + GATE_GROUP] = sums[1][tile][r];
-        }
+    for (int i = 0; i < 2 * TILES * 4; i++) {
+        int half = i / (TILES * 4), tile = i / 4 % TILES, r = i % 4;
+        int token = tile * TILE_TOKENS + lane_index() % QUAD * 2 + r % 2;
+        int row = warp_index() * WARP + half * 16 + lane_index() / QUAD + r / 2 * 8;
+        exchange[token][row] = sums[half][tile][r];
+    }
+    __syncthreads(); /* the exchange is full */
+    int tokens = min(TILES * TILE_TOKENS, args.output.tokens - first_token);
+#pragma unroll 1
+    for (int token = 0; token < tokens; token++) {
+        int row = threadIdx.x;
+        if (splits > 1)
+            args.sums.of(split, first_token + token)[first_row + row] = exchange[token][row];
+        else if (row / GATE_GROUP % 2 == 0)
+            emit(args.output, first_token + token, first_row + row, exchange[token][row],
+                 exchange[token][row + GATE_GROUP]);
     }
 }
 
@@ -269,7 +280,7 @@ int choose_splits(const GpuInfo *info, const Weights &weights) {
 }
 
 void multiply_few(Gpu *gpu, const Weights &weights, const uint16_t *inputs, const Output &output) {
-    Sums sums = {nullptr, choose_splits(gpu_info(gpu), weights),
+    Sums sums = {nullptr, choose_splits(gpu_info(gpu), weights), output.tokens,
                  ROUND_UP(weights.rows, MATRIX_BAND), 0};
     if (sums.splits > 1)
         sums.values =
@@ -321,7 +332,7 @@ const void *slice_as_f16(Gpu *gpu, const Weights &weights, int first_row, int ro
 }
 
 void multiply_many(Gpu *gpu, const Weights &weights, const uint16_t *inputs, const Output &output) {
-    Sums sums = {nullptr, 1, choose_slice_rows(gpu_info(gpu), weights), 0};
+    Sums sums = {nullptr, 1, output.tokens, choose_slice_rows(gpu_info(gpu), weights), 0};
     sums.values = scratch<float>(gpu, SCRATCH_SUMS, (size_t)output.tokens * sums.stride);
     for (; sums.first_row < weights.rows; sums.first_row += sums.stride) {
         int rows = MIN(sums.stride, weights.rows - sums.first_row);

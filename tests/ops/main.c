@@ -7,8 +7,8 @@
 #include "cpu/cpu.h"
 #include "tests/ops/cases.h"
 
-static const char usage[] = "usage: check-ops [--verbose] [--only TEXT] cpu [KERNELS]\n"
-                            "       check-ops [--verbose] [--only TEXT] cuda LIBRARY\n";
+static const char usage[] = "usage: check-ops [--verbose] [--large] [--only TEXT] cpu [KERNELS]\n"
+                            "       check-ops [--verbose] [--large] [--only TEXT] cuda LIBRARY\n";
 
 enum { EXIT_USAGE = 2, EXIT_NO_BACKEND = 3 };
 
@@ -66,6 +66,8 @@ int main(int argc, char **argv) {
     for (argc--, argv++; argc; argc--, argv++) {
         if (!strcmp(argv[0], "--verbose"))
             suite.verbose = true;
+        else if (!strcmp(argv[0], "--large"))
+            suite.large = true;
         else if (!strcmp(argv[0], "--only") && argc > 1)
             argc--, suite.only = *++argv;
         else

@@ -157,4 +157,13 @@ void check_matrices(Suite *suite) {
                         "embed %s columns=%d", format_name(format), columns);
         check_linears(suite, format);
     }
+
+    static const LinearShape large[] = {
+        {FORMAT_NVFP4, LINEAR_SWIGLU, 16, 34816, 5120, true, false, false},
+        {FORMAT_NVFP4, LINEAR_ADD, 32, 5120, 17408, false, false, false},
+        {FORMAT_NVFP4, LINEAR_STORE, 67, 14336, 5120, true, false, false},
+        {FORMAT_Q8, LINEAR_ADD, 1, 5120, 6144, false, false, false},
+        {FORMAT_BF16, LINEAR_STORE, 463, 96, 5120, true, false, false}};
+    for (size_t i = 0; suite->large && i < COUNT_OF(large); i++)
+        check_linear(suite, large[i]);
 }

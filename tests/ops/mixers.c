@@ -146,4 +146,14 @@ void check_mixers(Suite *suite) {
 
     suite_check(suite, mixer, &(MixerCase){&attention_scripts[3], &attentions[0], &deltas[0]},
                 "hybrid commits");
+
+    static const AttentionShape large_attention = {KV_FP8, 256, 4, 6, 64, true, true, 0};
+    static const DeltaShape large_delta = {16, 48};
+    if (suite->large) {
+        suite_check(suite, mixer, &(MixerCase){&attention_scripts[1], &large_attention, NULL},
+                    "large attention long past");
+        suite_check(suite, mixer,
+                    &(MixerCase){&attention_scripts[3], &large_attention, &large_delta},
+                    "large hybrid commits");
+    }
 }

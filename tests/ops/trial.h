@@ -47,6 +47,7 @@ typedef struct {
     const Bounds *bounds;
     const char *only; /* runs just the cases whose names contain this */
     bool verbose;     /* prints the cases that pass too */
+    bool large;       /* adds cases at Qwen3.6-27B's shapes, which need a few GiB */
     int passed, failed;
 } Suite;
 

@@ -1,0 +1,2 @@
+# Pairs are weighed before their decays are there.
+/^    tabulate_decays(tables/{n;d}

@@ -1,0 +1,91 @@
+"""The emulator catches seeded faults, and the backend explains a GPU that it can't use."""
+
+import ctypes
+import os
+import re
+import resource
+import subprocess
+from pathlib import Path
+
+import pytest
+
+# The cases that each fault must fail, and how.
+FAULTS = {
+    "linear.missing-barrier": ("nvfp4 store rows=1 matrix=259", r"FAIL .* is -?nan"),
+    "linear.wrong-fragment": ("nvfp4 store rows=1 matrix=259", r"FAIL .* off by"),
+    "delta.missing-barrier": ("delta heads=2/2 commits", r"FAIL .* is -?nan"),
+    "delta.host-pointer": ("delta heads=2/2 commits", r"simt: a host pointer .*DeltaArgs"),
+    "delta.divergent-shuffle": ("delta heads=2/2 commits", r"simt: a warp diverged"),
+    "attention.short-wait": ("dim=64 heads=1x2 normed first=0 chains", r"simt: .* in flight"),
+    "rows.write-past-output": ("norm rows=1 ", r"FAIL .* a write out of bounds, after"),
+    "top_k.write-past-scratch": ("top_k rows=1 limit=1 ", r"simt: an access out of bounds"),
+}
+
+
+def run(command, **variables):
+    return subprocess.run(
+        command,
+        env=os.environ | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_CORE, (0, 0)),
+    )
+
+
+@pytest.fixture
+def check_ops(build):
+    def check(cases, library="libcoppice-simt.so", **variables):
+        tests = build / "tests"
+        return run([tests / "check-ops", "--only", cases, "cuda", tests / library], **variables)
+
+    return check
+
+
+def test_every_fault_is_listed():
+    assert {path.stem for path in Path(__file__).with_name("faults").iterdir()} == set(FAULTS)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_seeded_fault_is_caught(check_ops, fault):
+    cases, symptom = FAULTS[fault]
+    assert check_ops(cases).returncode == 0
+    orders = ("forward", "reverse")
+    runs = [check_ops(cases, f"faults/{fault}.so", SIMT_ORDER=order) for order in orders]
+    assert any(r.returncode and re.search(symptom, r.stdout) for r in runs), runs
+
+
+@pytest.mark.parametrize(
+    ("device", "message"),
+    [
+        ("no-driver", "no NVIDIA driver was found (libcuda.so.1): install one"),
+        ("old-driver", "supports CUDA 12.4, but this build uses CUDA 13.0: update the driver"),
+        ("no-gpu", "sees no GPU: check CUDA_VISIBLE_DEVICES"),
+        ("turing", "(sm_75) is too old"),
+        ("not-built-for", "rebuild with `make CUDA_ARCHS=100a`"),
+        ("orin", "can't share memory between processes by CUDA IPC"),
+    ],
+)
+def test_unusable_device_is_explained(check_ops, device, message):
+    result = check_ops("memory pool", SIMT_DEVICE=device)
+    assert result.returncode != 0
+    assert message in result.stdout
+
+
+@pytest.fixture
+def library(build):
+    path = build / "tests/libcoppice-simt.so"
+    if re.search(rb"__[at]san_init", path.read_bytes()):
+        pytest.skip("Python can't load a library that needs a sanitizer")
+    return path
+
+
+def test_another_version_is_refused(library):
+    error = ctypes.create_string_buffer(512)
+    assert not ctypes.CDLL(library).coppice_cuda_open(b"0.0.0-other", error)
+    assert b"this program 0.0.0-other: rebuild both" in error.value
+
+
+def test_only_the_entry_is_exported(library):
+    symbols = run(["nm", "--dynamic", "--defined-only", "--format=just-symbols", library])
+    assert symbols.stdout.split() == ["coppice_cuda_open"]
