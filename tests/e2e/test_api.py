@@ -5,7 +5,7 @@ import pytest
 
 from harness import Server
 
-CONTEXT = 2304  # past the reply that one lease has room for
+CONTEXT = 256
 END_OF_TURN = 258
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -139,13 +139,16 @@ def test_impossible_bytes_become_replacement_characters(server):
     assert text_of(server, logit_bias=only([0xC3]), max_tokens=3) == "\ufffd" * 3
 
 
-def test_a_reply_runs_on_to_the_context_under_a_second_lease(server):
-    fields = {"logit_bias": LETTERS, "max_tokens": 32000}
-    reply = complete(server, **fields)
-    text = reply["choices"][0]["text"]
-    assert reply["choices"][0]["finish_reason"] == "length"
-    assert reply["usage"]["total_tokens"] == CONTEXT == len("Once" + text)
-    assert text_of(server, **fields, prompt="Once" + text[:2000]) == text[2000:]
+def test_a_reply_runs_on_to_the_context_under_a_second_lease(build, random_model):
+    context = 2100  # past the 2048 new tokens that a lease has room for
+    fields = {"logit_bias": LETTERS, "max_tokens": 32000, "temperature": 1, "seed": 5}
+    flags = ["--context", context, "--threads", 1, "--speculation", "off"]
+    with Server(build, random_model("hybrid"), *flags) as server:
+        reply = complete(server, **fields)
+        text = reply["choices"][0]["text"]
+        assert reply["choices"][0]["finish_reason"] == "length"
+        assert reply["usage"]["total_tokens"] == context == len("Once" + text)
+        assert text_of(server, **fields, prompt="Once" + text[:2000]) == text[2000:]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -41,7 +41,7 @@ def server(build, random_model):
 
 @pytest.fixture
 def separate(build, random_model):
-    flags = ["--context", 2048, "--threads", 1]
+    flags = ["--context", 512, "--threads", 1]
     with SeparateServices(build, random_model("hybrid"), *flags) as running:
         yield running
 
@@ -177,7 +177,7 @@ def test_a_stream_outlives_its_worker_when_there_is_another(separate):
     separate.wait_for_health(200)
     separate.add("decode")
     wait_until(lambda: len(separate.get("/health").json["services"]) == 6, "a second worker")
-    fields = SHORT | {"max_tokens": 1500, "temperature": 1, "seed": 3}
+    fields = SHORT | {"max_tokens": 300, "temperature": 1, "seed": 3}
     with closing(send(separate, fields | {"stream": True})) as connection:
         stream = events(connection.getresponse())
         chunks = [next(stream)]

@@ -274,6 +274,7 @@ static int count_sound_calls(const Case *test) {
 TEST(jumbled_markup_parses_the_same_in_any_split) {
     /* clang-format off */
     static const char *const fragments[] = {
+        /* NOLINTNEXTLINE(bugprone-suspicious-missing-comma) */
         OPEN("sh"), "<tool_call>", "<function=ls>", "<parameter=cmd>", "<parameter=opts>",
         "<parameter=retries>", "</parameter>", "\n</parameter>\n", "</function>", CLOSE,
         "</tool_call>", "<think>", "</think>", "<tool_call>{\"name\":\"sh\",\"arguments\":{",
