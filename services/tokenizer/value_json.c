@@ -153,23 +153,24 @@ static void merge_repeated_keys(Value *dict) {
     size_t count = dict->count, slot_count = 2 * count;
     Value **slots = count > FEW_MEMBERS ? xcalloc(slot_count, sizeof(Value *)) : NULL;
     uint64_t seed = slots ? random_entropy() : 0;
+    Value *items = dict->items;
     dict->count = 0;
     for (size_t i = 0; i < count; i++) {
-        Value key = dict_key(*dict, i), *next = &dict->items[2 * dict->count + 1], *place;
+        Value key = items[2 * i], value = items[2 * i + 1], **slot = NULL;
         if (slots) {
             size_t at = XXH3_64bits_withSeed(key.text.bytes, key.text.length, seed) % slot_count;
             while (slots[at] && !text_equal(slots[at][-1].text, key.text))
                 at = (at + 1) % slot_count;
-            place = slots[at] = slots[at] ? slots[at] : next;
-        } else {
-            place = dict_find(*dict, key.text);
+            slot = &slots[at];
         }
-        if (!place || place == next) {
-            place = next;
-            place[-1] = key;
-            dict->count++;
+        Value *place = slot ? *slot : dict_find(*dict, key.text);
+        if (!place) {
+            items[2 * dict->count] = key;
+            place = &items[2 * dict->count++ + 1];
         }
-        *place = dict_value(*dict, i);
+        if (slot)
+            *slot = place;
+        *place = value;
     }
     free(slots);
 }

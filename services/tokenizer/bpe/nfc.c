@@ -35,6 +35,8 @@ static void sort_marks(int32_t *marks, size_t count) {
 
 /* Moves the decomposed characters to `out`. */
 static void compose(IdList *characters, Buffer *out) {
+    if (!characters->count)
+        return;
     int32_t *all = characters->ids;
     for (size_t start = 0, end; start < characters->count; start = end + 1) {
         for (end = start; end < characters->count && combining_class(all[end]);)

@@ -49,4 +49,4 @@ Text strip_characters(const Call *call, Text text, TrimSides sides); /* those of
 Text replace_parts(Run *run, Text text, Text old, Text replacement, int64_t most);
 
 /* A new list, ordered by the list `keys`, with equal items left in their order. */
-Value sort_by_keys(Run *run, Value list, Value keys, bool reverse);
+Value sort_by_keys(Run *run, Value all, Value keys, bool reversed);

@@ -5,7 +5,7 @@
 static Node *parse_items(Parser *parser, ValueKind kind, const char *closer) {
     Node *node = parser_node(parser, NODE_ITEMS, NULL, NULL), **tail = &node->list;
     node->value.kind = kind;
-    for (; parser_has_item(parser, !node->list, closer); tail = &(*tail)->next) {
+    for (; parser_has_item(parser, tail == &node->list, closer); tail = &(*tail)->next) {
         *tail = parse_expression(parser);
         if (kind == VALUE_DICT) {
             parser_expect(parser, ":");

@@ -188,7 +188,7 @@ static Node *parse_macro(Parser *parser) {
     if (builtin_find(builtin_functions, node->name))
         run_fail(parser->run, "a macro can't be named '%.*s'", TEXT_SHOWN(node->name));
     parser_expect(parser, "(");
-    for (; parser_has_item(parser, !node->list, ")"); tail = &(*tail)->next) {
+    for (; parser_has_item(parser, tail == &node->list, ")"); tail = &(*tail)->next) {
         *tail = parse_variable(parser);
         if (parser_take(parser, "="))
             (*tail)->a = parse_expression(parser);
