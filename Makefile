@@ -10,7 +10,6 @@ VERSION := $(shell cat VERSION)
 
 .DEFAULT_GOAL := all
 .DELETE_ON_ERROR:
-.SECONDARY:
 .PHONY: all programs clean
 
 # The CPU backend's bits must not depend on which multiplications the compiler chooses to fuse.
