@@ -20,6 +20,7 @@ cross: sysroot
 cross-check: cross
 	scripts/check-emulated $(CROSS_BUILD) $(SYSROOT)
 
+# A toolkit for x86-64 has no folder of headers for aarch64, but its own serve for any host.
 cross-cuda:
 	$(MAKE) BUILD=$(CROSS_BUILD)-cuda CC=aarch64-linux-gnu-gcc CXX=aarch64-linux-gnu-g++ \
-		CUDA_ARCHS='87 110a' cuda-objects
+		CUDA_ARCHS='87 110a' NVCCFLAGS='-isystem $(CUDA_HOME)/include $(NVCCFLAGS)' cuda-objects
