@@ -41,10 +41,13 @@ BUILT_ARCHS := $(strip $(foreach arch,$(CUDA_ARCHS),\
 	$(if $(filter sm_$(patsubst %f,%,$(arch:a=)),$(NVCC_TARGETS)),$(arch))))
 SKIPPED_ARCHS := $(filter-out $(BUILT_ARCHS),$(CUDA_ARCHS))
 
+# Unless CXX is given, nvcc chooses: a distribution's own may need an older g++ than the default.
+NVCC_HOST = $(if $(filter default,$(origin CXX)),,\
+	-ccbin $(firstword $(CXX)) $(addprefix -Xcompiler ,$(wordlist 2,99,$(CXX))))
+
 # No PTX is embedded: a driver would compile it without the FP4 conversion, and nobody would know.
-PROJECT_NVCCFLAGS = -std=c++17 -O2 -ccbin $(firstword $(CXX)) -Xcompiler -fPIC,-fno-exceptions \
-	$(foreach flag,$(wordlist 2,99,$(CXX)),-Xcompiler $(flag)) \
-	-Xptxas --warn-on-spills $(if $(WERROR),-Werror all-warnings) \
+PROJECT_NVCCFLAGS = -std=c++17 -O2 $(NVCC_HOST) -Xcompiler -fPIC,-fno-exceptions \
+	-Xfatbin -compress-all -Xptxas --warn-on-spills $(if $(WERROR),-Werror all-warnings) \
 	$(foreach arch,$(BUILT_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch))
 
 CUDA_OBJECTS := $(call objects_of,$(GPU_C_SOURCES)) $(GPU_KERNEL_SOURCES:%.cu=$(BUILD)/obj/%.o)

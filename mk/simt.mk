@@ -38,6 +38,8 @@ $(SIMT_LIBRARY): $(SIMT_OBJECTS) $(SHARED) gpu/exports.map
 
 simt: $(SIMT_LIBRARY)
 
+$(BUILD)/tidy/gpu/%.ok: TIDY_FLAGS += -Itests/simt/include
+
 # tests/simt/faults/FILE.NAME.sed spoils a copy of the kernels, of which FILE.cu is built again.
 FAULTS := $(BUILD)/tests/faults
 FAULTY_LIBRARIES := $(patsubst tests/simt/faults/%.sed,$(FAULTS)/%.so,$(wildcard tests/simt/faults/*))

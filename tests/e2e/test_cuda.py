@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import Server
 from safetensors.numpy import load_file
+
+from harness import Server
 
 
 @pytest.fixture(scope="module")
