@@ -64,7 +64,8 @@ $(BUILD)/obj/gpu/archs: always
 
 $(BUILD)/obj/%.o: %.cu $(BUILD)/obj/gpu/archs
 	@mkdir -p $(@D)
-	$(NVCC) -I. -Ishared $(PROJECT_NVCCFLAGS) $(NVCCFLAGS) -MMD -MP -MF $(@:.o=.d) -c -o $@ $<
+	$(NVCC) $(CUDA_CPPFLAGS) -Ishared $(PROJECT_NVCCFLAGS) $(NVCCFLAGS) \
+		-MMD -MP -MF $(@:.o=.d) -c -o $@ $<
 
 $(CUDA_LIBRARY): $(CUDA_OBJECTS) $(SHARED) gpu/exports.map
 	@mkdir -p $(@D)
