@@ -61,7 +61,11 @@ typedef struct {
     LinearMode mode;
     int rows, outputs, columns;
     bool norm, bias;
-    bool extreme; /* rows far above and below F16's range, one of zeros, and outliers */
+    enum {
+        INPUT_PLAIN,
+        INPUT_EXTREME, /* rows far above and below F16's range, one of zeros, and outliers */
+        INPUT_EXACT,   /* blocks that 8 bits hold exactly, so that no rounding can hide a fault */
+    } input;
 } LinearShape;
 
 static float *random_input(Trial *trial, const LinearShape *shape) {
@@ -70,13 +74,18 @@ static float *random_input(Trial *trial, const LinearShape *shape) {
     float *host = random_floats(&trial->random, count, -1.7f, 1.7f);
     for (int r = 0; r < shape->rows; r++) {
         float *row = host + (size_t)r * shape->columns;
-        float size = shape->extreme ? extremes[r % COUNT_OF(extremes)]
-                     : shape->norm  ? random_between(&trial->random, 0.002f, 0.02f)
-                                    : random_between(&trial->random, 0.5f, 1);
+        float size = shape->input == INPUT_EXTREME ? extremes[r % COUNT_OF(extremes)]
+                     : shape->norm                 ? random_between(&trial->random, 0.002f, 0.02f)
+                                                   : random_between(&trial->random, 0.5f, 1);
         for (int i = 0; i < shape->columns; i++)
             row[i] *= i / Q8_BLOCK % 3 ? size : size / 2;
-        if (shape->extreme && size == 1)
+        if (shape->input == INPUT_EXTREME && size == 1)
             row[random_below(&trial->random, shape->columns)] = 9e4f;
+    }
+    for (size_t i = 0; shape->input == INPUT_EXACT && i < count; i++) {
+        int code =
+            i % Q8_BLOCK == i / Q8_BLOCK % Q8_BLOCK ? 127 : random_below(&trial->random, 255) - 127;
+        host[i] = ldexpf((float)code, -7 - (int)(i / Q8_BLOCK % 3));
     }
     float *device = trial_upload(trial, host, count * sizeof *host);
     free(host);
@@ -96,24 +105,25 @@ static void linear(Trial *trial, const void *argument) {
                                           : trial_allocate(trial, count * sizeof(float));
     trial->backend->linear(trial->backend, &op);
 
-    float bound =
-        shape->format >= FORMAT_Q8 ? trial->bounds->coded_linear : trial->bounds->float_linear;
+    bool rounds_inputs = shape->format >= FORMAT_Q8 && shape->input != INPUT_EXACT;
+    float bound = rounds_inputs ? trial->bounds->coded_linear : trial->bounds->float_linear;
     if (shape->mode == LINEAR_SWIGLU)
-        bound *= 3;                   /* a large factor multiplies the error of a small one */
-    bool narrow = width < GATE_GROUP; /* too few for a row's own mean */
+        bound *= 3;                    /* a large factor multiplies the error of a small one */
+    bool narrow = width <= GATE_GROUP; /* too few for a row's own mean */
     trial_observe(trial, "output", op.output, narrow ? 1 : shape->rows, narrow ? (int)count : width,
                   bound);
 }
 
 static void check_linear(Suite *suite, LinearShape shape) {
     static const char *const modes[] = {"store", "add", "swiglu"};
+    static const char *const inputs[] = {"", " extreme", " exact"};
     if (shape.mode == LINEAR_SWIGLU)
         shape.outputs = ROUND_UP(shape.outputs, 2 * GATE_GROUP);
     shape.bias = shape.bias && shape.mode == LINEAR_STORE;
     suite_check(suite, linear, &shape, "linear %s %s rows=%d matrix=%dx%d%s%s%s",
                 format_name(shape.format), modes[shape.mode], shape.rows, shape.outputs,
                 shape.columns, shape.norm ? " norm" : "", shape.bias ? " bias" : "",
-                shape.extreme ? " extreme" : "");
+                inputs[shape.input]);
 }
 
 static void check_linears(Suite *suite, Format format) {
@@ -124,15 +134,20 @@ static void check_linears(Suite *suite, Format format) {
     for (size_t i = 0; i < COUNT_OF(sizes); i++)
         for (LinearMode mode = LINEAR_STORE; mode <= LINEAR_SWIGLU; mode++)
             if (i < 8 || mode == (i + format) % 3)
-                check_linear(suite, (LinearShape){format, mode, sizes[i][0], sizes[i][1],
-                                                  sizes[i][2], (i + mode) % 2, i % 4 < 2, false});
+                check_linear(suite,
+                             (LinearShape){format, mode, sizes[i][0], sizes[i][1], sizes[i][2],
+                                           (i + mode) % 2, i % 4 < 2, INPUT_PLAIN});
     for (int rows = 1; rows <= 33; rows++)
-        check_linear(suite, (LinearShape){format, (rows + format) % 3, rows, 17 + 5 * rows,
-                                          32 * (1 + rows % 5), rows % 2, rows % 4 < 2, false});
+        check_linear(suite,
+                     (LinearShape){format, (rows + format) % 3, rows, 17 + 5 * rows,
+                                   32 * (1 + rows % 5), rows % 2, rows % 4 < 2, INPUT_PLAIN});
     for (int rows = 5; rows < 100; rows += 70)
         for (int norm = 0; norm < 2; norm++)
-            check_linear(suite,
-                         (LinearShape){format, LINEAR_STORE, rows, 72, 192, norm, false, true});
+            check_linear(suite, (LinearShape){format, LINEAR_STORE, rows, 72, 192, norm, false,
+                                              INPUT_EXTREME});
+    for (LinearMode mode = LINEAR_STORE; format >= FORMAT_Q8 && mode <= LINEAR_SWIGLU; mode++)
+        check_linear(
+            suite, (LinearShape){format, mode, 1 + 20 * mode, 150, 576, false, true, INPUT_EXACT});
 }
 
 static void embed(Trial *trial, const void *argument) {
@@ -159,11 +174,11 @@ void check_matrices(Suite *suite) {
     }
 
     static const LinearShape large[] = {
-        {FORMAT_NVFP4, LINEAR_SWIGLU, 16, 34816, 5120, true, false, false},
-        {FORMAT_NVFP4, LINEAR_ADD, 32, 5120, 17408, false, false, false},
-        {FORMAT_NVFP4, LINEAR_STORE, 67, 14336, 5120, true, false, false},
-        {FORMAT_Q8, LINEAR_ADD, 1, 5120, 6144, false, false, false},
-        {FORMAT_BF16, LINEAR_STORE, 463, 96, 5120, true, false, false}};
+        {FORMAT_NVFP4, LINEAR_SWIGLU, 16, 34816, 5120, true, false, INPUT_PLAIN},
+        {FORMAT_NVFP4, LINEAR_ADD, 32, 5120, 17408, false, false, INPUT_PLAIN},
+        {FORMAT_NVFP4, LINEAR_STORE, 67, 14336, 5120, true, false, INPUT_PLAIN},
+        {FORMAT_Q8, LINEAR_ADD, 1, 5120, 6144, false, false, INPUT_PLAIN},
+        {FORMAT_BF16, LINEAR_STORE, 463, 96, 5120, true, false, INPUT_PLAIN}};
     for (size_t i = 0; suite->large && i < COUNT_OF(large); i++)
         check_linear(suite, large[i]);
 }
