@@ -117,8 +117,9 @@ static int signal_children(const Supervisor *supervisor, bool cache_too, int num
 
 /* False if the time ran out, or another stop signal came. */
 static bool ask_to_stop(Supervisor *supervisor, bool cache_too, double deadline) {
+    signal_children(supervisor, cache_too,
+                    SIGCONT); /* first: it would upset a leak check at exit */
     signal_children(supervisor, cache_too, SIGTERM);
-    signal_children(supervisor, cache_too, SIGCONT);
     Error ignored;
     while (signal_children(supervisor, cache_too, 0) > 0) {
         int left_ms = (int)(deadline - clock_ms());
