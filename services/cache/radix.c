@@ -78,8 +78,10 @@ static void remove_leaf(Radix *radix, Node *node) {
 }
 
 void radix_free(Radix *radix) {
-    while (!TAILQ_EMPTY(&radix->by_age))
+    while (!TAILQ_EMPTY(&radix->by_age)) {
+        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): removal does update the list head */
         remove_leaf(radix, TAILQ_FIRST(&radix->by_age));
+    }
     free(radix);
 }
 
@@ -255,6 +257,7 @@ void radix_free_slots(Radix *radix, int count) {
         Snapshot *snapshot, *least = NULL;
         double least_worth = INFINITY;
         LIST_FOREACH(snapshot, &radix->snapshots, in_tree) {
+            /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): as above */
             double worth = worth_of(radix, snapshot);
             if (radix->slots->references[snapshot->slot] == 1 && worth < least_worth) {
                 least = snapshot;

@@ -142,10 +142,12 @@ static bool add_listed_shards(Safetensors *files, const char *folder, const char
     if (ok) {
         json_object_object_foreach(map, tensor, file) {
             const char *name = json_object_get_string(file);
-            if (ok && (!name || strchr(name, '/')))
-                ok = error_set(error, "%s: tensor %s is not in a file of this folder", index_path,
-                               tensor);
-            ok = ok && add_shard(files, folder, name, error);
+            ok = name && !strchr(name, '/')
+                     ? add_shard(files, folder, name, error)
+                     : error_set(error, "%s: tensor %s is not in a file of this folder", index_path,
+                                 tensor);
+            if (!ok)
+                break;
         }
     }
     json_object_put(index);

@@ -12,10 +12,10 @@ static const Kernels *const kernel_sets[] = {
 #if defined(__x86_64__)
     &kernels_avx512vnni, &kernels_avx512, &kernels_avx2,
 #endif
-    &kernels_portable};
+    &kernels_portable, NULL};
 
 static const Kernels *supported_kernels(int index) {
-    for (size_t i = 0; i < COUNT_OF(kernel_sets); i++)
+    for (size_t i = 0; kernel_sets[i]; i++)
         if (kernel_sets[i]->is_supported() && index-- == 0)
             return kernel_sets[i];
     return NULL;

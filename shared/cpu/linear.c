@@ -54,9 +54,10 @@ static void write_sums(const LinearOp *op, TileSums sums, int column, int first_
     int count = MIN(TILE_ROWS, width - column);
     for (int r = 0; count > 0 && r < rows; r++) {
         float *out = op->output + (size_t)(first_row + r) * width + column;
-        const float *base = op->mode == LINEAR_ADD ? out : op->bias ? op->bias + column : NULL;
-        for (int i = 0; base && i < count; i++)
-            sums[r][i] += base[i];
+        for (int i = 0; op->mode == LINEAR_ADD && i < count; i++)
+            sums[r][i] += out[i];
+        for (int i = 0; op->bias && i < count; i++)
+            sums[r][i] += op->bias[column + i];
         if (count == TILE_ROWS) /* a constant size is copied inline */
             memcpy(out, sums[r], sizeof sums[r]);
         else

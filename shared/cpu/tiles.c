@@ -83,8 +83,8 @@ static float read_weight(Format format, void *tile, int lane, int column) {
     }
     case FORMAT_Q8: {
         const Q8Block *block = (Q8Block *)tile + b;
-        return (float)(block->codes[i / 4][lane][i % 4] - Q8_BIAS) *
-               f16_to_float(block->scales[lane]);
+        int code = block->codes[i / 4][lane][i % 4] - Q8_BIAS;
+        return (float)code * f16_to_float(block->scales[lane]);
     }
     case FORMAT_F16:
         return f16_to_float(((uint16_t *)tile)[at]);

@@ -79,8 +79,8 @@ typedef struct {
 } Trial;
 
 static void play_turn(Trial *t) {
-    Call plain[COUNT_OF(t->talks)], mixed[COUNT_OF(t->talks)];
-    size_t expected[COUNT_OF(t->talks)];
+    Call plain[COUNT_OF(t->talks)] = {0}, mixed[COUNT_OF(t->talks)] = {0};
+    size_t expected[COUNT_OF(t->talks)] = {0};
     for (int i = 0; i < t->talk_count; i++) {
         plain[i] = next_call(&t->talks[i], rig_model(t->plain)->vocab, t->most_added, &t->random);
         mixed[i] = copy_of(&plain[i]);
