@@ -44,14 +44,16 @@ $(BUILD)/tidy/gpu/%.ok: TIDY_FLAGS += -Itests/simt/include
 FAULTS := $(BUILD)/tests/faults
 FAULTY_LIBRARIES := $(patsubst tests/simt/faults/%.sed,$(FAULTS)/%.so,$(wildcard tests/simt/faults/*))
 
-$(FAULTS)/%.so: tests/simt/faults/%.sed $(SIMT_LIBRARY)
+$(FAULTS)/%.o: tests/simt/faults/%.sed $(filter %.cu.o,$(SIMT_OBJECTS))
 	@rm -rf $(FAULTS)/$* && mkdir -p $(FAULTS)/$*/gpu && cp -r gpu/kernels $(FAULTS)/$*/gpu
 	sed -i -f $< $(FAULTS)/$*/gpu/kernels/*
-	@! diff -rq gpu/kernels $(FAULTS)/$*/gpu/kernels >/dev/null || { echo "$< changes nothing"; false; }
-	$(CXX) $(SIMT_CXXFLAGS) -Itests/simt/include -I$(FAULTS)/$* $(SIMT_FLAGS) $(SIMT_KERNEL_FLAGS) -O0 \
-		-c -o $(FAULTS)/$*/faulty.o $(FAULTS)/$*/gpu/kernels/$(basename $*).cu
-	$(LINK_BACKEND) -o $@ $(FAULTS)/$*/faulty.o \
-		$(filter-out %/$(basename $*).cu.o,$(SIMT_OBJECTS)) $(SHARED) -lm
+	@if diff -rq gpu/kernels $(FAULTS)/$*/gpu/kernels >/dev/null; then \
+		echo "$< no longer changes anything" >&2; exit 1; fi
+	$(CXX) $(SIMT_CXXFLAGS) -Itests/simt/include -I$(FAULTS)/$* $(SIMT_FLAGS) \
+		$(SIMT_KERNEL_FLAGS) -O0 -c -o $@ $(FAULTS)/$*/gpu/kernels/$(basename $*).cu
+
+$(FAULTS)/%.so: $(FAULTS)/%.o $(SIMT_OBJECTS) $(SHARED)
+	$(LINK_BACKEND) -o $@ $(filter-out %/$(basename $*).cu.o,$^) -lm
 
 ops-tests: $(CHECK_OPS)
 	$(CHECK_OPS) cpu

@@ -28,7 +28,11 @@ static uint8_t guard_byte(size_t at) {
 void *trial_allocate(Trial *trial, size_t bytes) {
     size_t total = bytes + 2 * GUARD_BYTES;
     Allocation allocation = {trial->backend->allocate(trial->backend, total), bytes};
-    REQUIRE(allocation.start);
+    if (!allocation.start) { /* after a fault, a GPU refuses everything */
+        bool is_alive = trial->backend->finish(trial->backend, &trial->failure);
+        log_error("FAIL %s: %s", trial->name, is_alive ? "out of memory" : trial->failure.text);
+        abort();
+    }
     uint8_t *fill = memset(xmalloc(total), 0xFF, total);
     for (size_t i = 0; i < GUARD_BYTES; i++)
         fill[i] = fill[GUARD_BYTES + bytes + i] = guard_byte(i);
@@ -164,6 +168,7 @@ void suite_check(Suite *suite, Case *run, const void *shape, const char *name_fo
         seed = random_at(seed, (uint8_t)*at);
     Trial trials[] = {{.backend = suite->reference}, {.backend = suite->backend}};
     for (Trial *trial = trials; trial < trials + COUNT_OF(trials); trial++) {
+        trial->name = name;
         trial->bounds = suite->bounds;
         trial->random.seed = seed;
         run(trial, shape);

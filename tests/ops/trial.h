@@ -19,6 +19,7 @@ typedef struct {
 } Bounds;
 
 typedef struct {
+    const char *name; /* of the case */
     Backend *backend;
     const Bounds *bounds;
     Random random;

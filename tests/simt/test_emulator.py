@@ -13,11 +13,13 @@ import pytest
 FAULTS = {
     "linear.missing-barrier": ("nvfp4 store rows=1 matrix=259", r"FAIL .* is -?nan"),
     "linear.wrong-fragment": ("nvfp4 store rows=1 matrix=259", r"FAIL .* off by"),
+    "linear.misaligned-blas": ("f16 add rows=65 ", r"simt: cuBLASLt: a misaligned pointer"),
     "delta.missing-barrier": ("delta heads=2/2 commits", r"FAIL .* is -?nan"),
     "delta.host-pointer": ("delta heads=2/2 commits", r"simt: a host pointer .*DeltaArgs"),
     "delta.divergent-shuffle": ("delta heads=2/2 commits", r"simt: a warp diverged"),
     "attention.short-wait": ("dim=64 heads=1x2 normed first=0 chains", r"simt: .* in flight"),
     "rows.write-past-output": ("norm rows=1 ", r"FAIL .* a write out of bounds, after"),
+    "rows.host-read": ("norm rows=1 ", r"status -11|Sanitizer: SEGV"),
     "top_k.write-past-scratch": ("top_k rows=1 limit=1 ", r"simt: an access out of bounds"),
 }
 
@@ -52,7 +54,8 @@ def test_seeded_fault_is_caught(check_ops, fault):
     assert check_ops(cases).returncode == 0
     orders = ("forward", "reverse")
     runs = [check_ops(cases, f"faults/{fault}.so", SIMT_ORDER=order) for order in orders]
-    assert any(r.returncode and re.search(symptom, r.stdout) for r in runs), runs
+    failures = [f"{r.stdout}status {r.returncode}" for r in runs if r.returncode]
+    assert any(re.search(symptom, failure) for failure in failures), runs
 
 
 @pytest.mark.parametrize(
