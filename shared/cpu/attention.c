@@ -22,10 +22,13 @@ typedef struct {
     float *queries; /* [kv_heads][rows][group][head_dim] */
     Unit *units;
     int unit_count, most_queries, most_segments;
-    float *partials; /* when segments are tasks of their own: [units][most_segments] */
+    /* When units are too few to share out, segments are tasks of their own. They go in waves, which
+     * bounds the memory: `partials` is [units][wave + 1], each unit's running total last. */
+    float *partials;
+    int first_segment, wave;
 } Attention;
 
-enum { MAX_PARTIAL_FLOATS = MAX_QUERIES * (MAX_HEAD_DIM + 2) };
+enum { MAX_PARTIAL_FLOATS = MAX_QUERIES * (MAX_HEAD_DIM + 2), WAVE_TASKS_PER_THREAD = 8 };
 
 typedef struct {
     SegmentScratch segment;
@@ -208,48 +211,57 @@ static Private *private_of(const Attention *job, int thread) {
     return scratch_reserve(&job->cpu->private[thread], sizeof(Private));
 }
 
-static float *stored_partial(const Attention *job, int unit, int index) {
-    return job->partials + ((size_t)unit * job->most_segments + index) * partial_floats(job);
+static float *stored_partial(const Attention *job, int unit, int at) {
+    return job->partials + ((size_t)unit * (job->wave + 1) + at) * partial_floats(job);
 }
 
 static void segment_task(void *context, int task, int thread) {
     const Attention *job = context;
-    int unit = task / job->most_segments, index = task % job->most_segments;
-    if (index < job->units[unit].segments)
-        attend_segment(job, &job->units[unit], index, private_of(job, thread),
-                       stored_partial(job, unit, index));
+    int unit = task / job->wave, at = task % job->wave;
+    if (job->first_segment + at < job->units[unit].segments)
+        attend_segment(job, &job->units[unit], job->first_segment + at, private_of(job, thread),
+                       stored_partial(job, unit, at));
 }
 
-static void unit_task(void *context, int task, int thread) {
-    const Attention *job = context;
+static void write_outputs(const Attention *job, const Unit *unit, const Partial *total) {
     const AttentionOp *op = job->op;
     const Kernels *kernels = job->cpu->kernels;
-    const Unit *unit = &job->units[task];
-    Private *private = private_of(job, thread);
-    int queries = unit->rows * job->group, dim = op->kv.head_dim;
-
-    Partial total = partial_in(job, private->total, 0);
-    memset(private->total, 0, partial_floats(job) * sizeof(float));
-    for (int q = 0; q < queries; q++)
-        total.largest[q] = -INFINITY;
-    for (int index = 0; index < unit->segments; index++) {
-        if (!job->partials)
-            attend_segment(job, unit, index, private, private->next);
-        Partial next =
-            partial_in(job, job->partials ? stored_partial(job, task, index) : private->next, 0);
-        kernels->merge(&total, &next, queries, dim);
-    }
-
-    for (int q = 0; q < queries; q++) {
+    int dim = op->kv.head_dim;
+    for (int q = 0; q < unit->rows * job->group; q++) {
         size_t row = unit->first_row + q / job->group;
         size_t head = unit->kv_head * job->group + q % job->group;
         float *out = op->output + (row * op->heads + head) * dim;
-        kernels->scale(total.sums + (size_t)q * dim, shrink_of(&op->kv) / total.total[q], NULL, dim,
-                       out);
+        kernels->scale(total->sums + (size_t)q * dim, shrink_of(&op->kv) / total->total[q], NULL,
+                       dim, out);
         if (op->gated)
             kernels->gate(out, op->input + row * job->input_stride + head * job->query_size + dim,
                           false, dim);
     }
+}
+
+/* Merges the wave's segments, which it computes itself unless they were tasks of their own. */
+static void unit_task(void *context, int task, int thread) {
+    const Attention *job = context;
+    const Unit *unit = &job->units[task];
+    Private *private = private_of(job, thread);
+    int queries = unit->rows * job->group, left = unit->segments - job->first_segment;
+
+    Partial total =
+        partial_in(job, job->partials ? stored_partial(job, task, job->wave) : private->total, 0);
+    if (job->first_segment == 0) {
+        memset(total.sums, 0, partial_floats(job) * sizeof(float));
+        for (int q = 0; q < queries; q++)
+            total.largest[q] = -INFINITY;
+    }
+    for (int at = 0; at < MIN(left, job->wave); at++) {
+        if (!job->partials)
+            attend_segment(job, unit, at, private, private->next);
+        Partial next =
+            partial_in(job, job->partials ? stored_partial(job, task, at) : private->next, 0);
+        job->cpu->kernels->merge(&total, &next, queries, job->op->kv.head_dim);
+    }
+    if (left > 0 && left <= job->wave)
+        write_outputs(job, unit, &total);
 }
 
 static void list_units(Attention *job) {
@@ -291,13 +303,17 @@ void cpu_attention(Backend *self, const AttentionOp *op) {
     list_units(&job);
     int threads = threads_count(cpu->threads);
     bool units_share_evenly = job.unit_count % threads == 0 || job.unit_count >= 4 * threads;
+    job.wave = job.most_segments;
     if (!units_share_evenly && job.most_segments > 1) {
-        int tasks = job.unit_count * job.most_segments;
-        job.partials =
-            scratch_reserve(&cpu->partials, tasks * partial_floats(&job) * sizeof(float));
-        threads_run(cpu->threads, tasks, segment_task, &job);
+        job.wave = MIN(job.wave, CEIL_DIV(WAVE_TASKS_PER_THREAD * threads, job.unit_count));
+        job.partials = scratch_reserve(&cpu->partials, partial_floats(&job) * sizeof(float) *
+                                                           job.unit_count * (job.wave + 1));
     }
-    threads_run(cpu->threads, job.unit_count, unit_task, &job);
+    for (; job.first_segment < job.most_segments; job.first_segment += job.wave) {
+        if (job.partials)
+            threads_run(cpu->threads, job.unit_count * job.wave, segment_task, &job);
+        threads_run(cpu->threads, job.unit_count, unit_task, &job);
+    }
 }
 
 static void commit_layer(void *context, int layer, int thread) {
