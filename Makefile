@@ -15,7 +15,9 @@ VERSION := $(shell cat VERSION)
 # The CPU backend's bits must not depend on which multiplications the compiler chooses to fuse.
 PROJECT_CFLAGS = -std=c11 -Wall -Wextra -Wshadow -Wstrict-prototypes $(if $(WERROR),-Werror) \
 	-fPIC -pthread -ffp-contract=off -fno-math-errno $(SANITIZE_FLAGS)
-PROJECT_CPPFLAGS = -D_GNU_SOURCE -Ishared -isystem $(BUILD)/proto
+# Newer nanopb packages keep their headers in a folder.
+PROJECT_CPPFLAGS = -D_GNU_SOURCE -Ishared \
+	$(addprefix -isystem ,$(BUILD)/proto $(wildcard /usr/include/nanopb))
 SANITIZE_FLAGS = $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all)
 PROJECT_LDFLAGS = -pthread -Wl,--as-needed $(SANITIZE_FLAGS)
 LIBS = -lprotobuf-nanopb -lzmq -levent -ljson-c -lpcre2-8 -lutf8proc -lxxhash -lcurl -lcrypto -ldl -lm
@@ -31,10 +33,11 @@ link = mkdir -p $(@D) && $(CC) $(PROJECT_LDFLAGS) $(LDFLAGS) -o $@ $^ $(LIBS)
 PROTOS := $(wildcard proto/*.proto)
 PROTO_SOURCES := $(PROTOS:proto/%.proto=$(BUILD)/proto/%.pb.c)
 PROTO_HEADERS := $(PROTO_SOURCES:.c=.h)
-NANOPB_PROTO_DIR = $(dir $(firstword $(wildcard \
-	/usr/lib/python3/dist-packages/proto/nanopb.proto \
-	/usr/lib/python3/dist-packages/nanopb/generator/proto/nanopb.proto \
-	/usr/include/nanopb.proto)))
+# Its place differs from one nanopb package to the next.
+NANOPB_PROTO_DIR = $(dir $(or \
+	$(shell find /usr/lib/python3* /usr/include /usr/share /usr/local -name nanopb.proto \
+		-print -quit 2>/dev/null),\
+	$(error nanopb is not installed; run scripts/install-packages build)))
 
 $(PROTO_SOURCES) $(PROTO_HEADERS) &: $(PROTOS)
 	@mkdir -p $(BUILD)/proto
