@@ -3,29 +3,56 @@
 #include <limits.h>
 
 #include "base/file.h"
+#include "base/memory.h"
+
+typedef struct {
+    json_object *value; /* NULL after an error */
+    enum json_tokener_error status;
+    size_t end;
+} Parse;
+
+static Parse parse(const char *text, size_t length, int flags) {
+    json_tokener *tokener = json_tokener_new_ex(JSON_MAX_DEPTH);
+    REQUIRE(tokener);
+    json_tokener_set_flags(tokener, flags);
+    Parse result = {.value = json_tokener_parse_ex(tokener, text, (int)length)};
+    result.end = json_tokener_get_parse_end(tokener);
+    if (json_tokener_get_error(tokener) == json_tokener_continue)
+        result.value = json_tokener_parse_ex(tokener, "", 1); /* a bare number ends only at a NUL */
+    result.status = json_tokener_get_error(tokener);
+    json_tokener_free(tokener);
+    if (result.status == json_tokener_success && result.end < length) {
+        json_object_put(result.value);
+        return (Parse){NULL, json_tokener_error_parse_unexpected, result.end};
+    }
+    return result;
+}
+
+/* Where char is signed, the strict mode of json-c 0.18 takes every byte beyond ASCII for a control
+ * character. So it judges a copy without them, and the lenient mode reads the text. */
+static Parse parse_beyond_ascii(const char *text, size_t length) {
+    char *masked = xmemdup(text, length);
+    for (size_t i = 0; i < length; i++)
+        if (masked[i] & 0x80)
+            masked[i] = '?';
+    Parse verdict = parse(masked, length, JSON_TOKENER_STRICT);
+    free(masked);
+    json_object_put(verdict.value);
+    return verdict.status == json_tokener_success ? parse(text, length, 0) : verdict;
+}
 
 bool json_parse(const char *text, size_t length, json_object **out, Error *error) {
     *out = NULL;
     if (length >= INT_MAX)
         return error_set(error, "the JSON text is too long");
-    json_tokener *tokener = json_tokener_new_ex(JSON_MAX_DEPTH);
-    REQUIRE(tokener);
-    json_tokener_set_flags(tokener, JSON_TOKENER_STRICT);
-    json_object *value = json_tokener_parse_ex(tokener, text, (int)length);
-    size_t end = json_tokener_get_parse_end(tokener);
-    if (json_tokener_get_error(tokener) == json_tokener_continue)
-        value = json_tokener_parse_ex(tokener, "", 1); /* a bare number ends only at a NUL */
-    enum json_tokener_error status = json_tokener_get_error(tokener);
-    json_tokener_free(tokener);
-    if (status == json_tokener_success && end < length)
-        status = json_tokener_error_parse_unexpected;
-    if (status != json_tokener_success) {
-        json_object_put(value);
-        return error_set(error, "invalid JSON at byte %zu: %s", end,
-                         json_tokener_error_desc(status));
-    }
-    *out = value;
-    return true;
+    Parse result = parse(text, length, JSON_TOKENER_STRICT);
+    if (result.status == json_tokener_error_parse_string && result.end < length &&
+        (text[result.end] & 0x80))
+        result = parse_beyond_ascii(text, length);
+    *out = result.value;
+    return result.status == json_tokener_success ||
+           error_set(error, "invalid JSON at byte %zu: %s", result.end,
+                     json_tokener_error_desc(result.status));
 }
 
 json_object *json_read_object(const char *path, Error *error) {
