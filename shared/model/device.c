@@ -14,7 +14,7 @@ static bool machine_has_gpu(void) {
            file_exists("/dev/nvhost-gpu") || file_exists("/usr/lib/wsl/lib/libcuda.so.1");
 }
 
-static Backend *open_library(const char *path, Error *error) {
+Backend *device_open_library(const char *path, Error *error) {
     if (!file_exists(path)) {
         error_format(error, "%s is missing; install the CUDA toolkit and run `make` again", path);
         return NULL;
@@ -32,7 +32,7 @@ static Backend *open_cuda(const Options *options, Error *error) {
     const char *given = options->cuda_library;
     char *path = given ? xasprintf("%s%s", strchr(given, '/') ? "" : "./", given)
                        : file_beside_program("../lib/libcoppice-cuda.so");
-    Backend *backend = open_library(path, error);
+    Backend *backend = device_open_library(path, error);
     free(path);
     return backend;
 }

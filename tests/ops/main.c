@@ -1,10 +1,9 @@
 /* check-ops: every operation of a backend against the reference. */
-#include <dlfcn.h>
 #include <string.h>
 
 #include "backend/reference.h"
-#include "base/version.h"
 #include "cpu/cpu.h"
+#include "model/device.h"
 #include "tests/ops/cases.h"
 
 static const char usage[] = "usage: check-ops [--verbose] [--large] [--only TEXT] cpu [KERNELS]\n"
@@ -29,15 +28,6 @@ static const Bounds cuda_bounds = {.fp32 = 2e-5f,
                                    .f16_attention = 8e-3f,
                                    .fp8_attention = 4e-2f,
                                    .delta = 2e-4f};
-
-static Backend *open_cuda(const char *path, Error *error) {
-    void *library = dlopen(path, RTLD_NOW);
-    CudaBackendOpen *open = library ? (CudaBackendOpen *)dlsym(library, CUDA_BACKEND_ENTRY) : NULL;
-    if (open)
-        return open(coppice_version, error);
-    error_format(error, "%s", dlerror());
-    return NULL;
-}
 
 /* Closes the backend. False if there is none. */
 static bool check_backend(Suite *suite, Backend *backend, const Error *why_not) {
@@ -84,7 +74,7 @@ int main(int argc, char **argv) {
     suite.reference = reference_backend_open();
     suite.bounds = cpu ? &cpu_bounds : &cuda_bounds;
     if (!cpu)
-        opened = check_backend(&suite, open_cuda(argv[1], &error), &error);
+        opened = check_backend(&suite, device_open_library(argv[1], &error), &error);
     else if (argc == 2)
         opened = check_cpu(&suite, argv[1]);
     else
