@@ -8,6 +8,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "base/utf8.h"
 
 /* Parsed, a two-byte value can take hundreds, so the body's size alone doesn't bound memory. */
 enum { MAX_VALUES = 500000 };
@@ -33,7 +34,7 @@ bool field_parse(Span body, Field *root, Fault *fault) {
     if (count_values(body) > MAX_VALUES)
         return fault_set(fault, FAULT_TOO_LARGE, "The body holds more than %d JSON values.",
                          MAX_VALUES);
-    size_t valid = text_valid_length(body);
+    size_t valid = utf8_valid_length(body.data, body.length);
     if (valid < body.length)
         return fault_set(fault, FAULT_INVALID, "The body is invalid JSON: byte %zu is not UTF-8.",
                          valid);

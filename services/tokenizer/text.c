@@ -2,58 +2,18 @@
 
 #include <utf8proc.h>
 
-#include "base/buffer.h"
-
-/* The length of the longest prefix that is valid UTF-8. */
-static size_t valid_prefix(const char *bytes, size_t length) {
-    size_t at = 0;
-    while (at < length) {
-        uint64_t word = ~0ULL;
-        if (length - at >= sizeof word)
-            memcpy(&word, bytes + at, sizeof word);
-        int32_t character;
-        ptrdiff_t width = word & 0x8080808080808080ULL
-                              ? utf8proc_iterate((const uint8_t *)bytes + at,
-                                                 (ptrdiff_t)(length - at), &character)
-                              : (ptrdiff_t)sizeof word;
-        if (width < 0)
-            break;
-        at += (size_t)width;
-    }
-    return at;
-}
+#include "base/utf8.h"
 
 static bool is_continuation(char byte) {
     return (byte & 0xC0) == 0x80;
 }
 
-/* How many bytes one U+FFFD stands for: all that could have begun a character. */
-static size_t broken_width(const char *bytes, size_t length) {
-    size_t width = 1;
-    for (; width < MIN(length, 3); width++) {
-        uint8_t completed[4] = {0x80, 0x80, 0x80, 0x80};
-        int32_t character;
-        memcpy(completed, bytes, width + 1);
-        if (utf8proc_iterate(completed, sizeof completed, &character) < 0)
-            break;
-    }
-    return width;
-}
-
 Text text_repaired(Arena *arena, const char *bytes, size_t length, Origin origin) {
     REQUIRE(length <= MAX_TEXT_BYTES);
-    size_t at = valid_prefix(bytes, length);
-    if (at == length)
+    if (utf8_valid_length(bytes, length) == length)
         return text_from(length ? bytes : "", length, origin);
     Buffer repaired = {0};
-    buffer_add(&repaired, bytes, at);
-    while (at < length) {
-        buffer_add_text(&repaired, "\uFFFD");
-        at += broken_width(bytes + at, length - at);
-        size_t valid = valid_prefix(bytes + at, length - at);
-        buffer_add(&repaired, bytes + at, valid);
-        at += valid;
-    }
+    utf8_add_repaired(&repaired, bytes, length, true);
     Text text =
         text_from(arena_copy(arena, repaired.data, repaired.length), repaired.length, origin);
     buffer_free(&repaired);

@@ -2,6 +2,7 @@
 
 #include "base/memory.h"
 #include "base/random.h"
+#include "base/utf8.h"
 #include "openai.h"
 
 enum { DEFAULT_COMPLETION_TOKENS = 16 }; /* OpenAI's, for /v1/completions */
@@ -107,7 +108,7 @@ static bool add_stop(const Field *stop, StopStrings *stops) {
     if (text.length > MAX_STOP_BYTES)
         return field_invalid(stop, "may be at most %d bytes long", MAX_STOP_BYTES);
     if (text.length)
-        text_add_repaired(&stops->items[stops->count++], text, true);
+        utf8_add_repaired(&stops->items[stops->count++], text.data, text.length, true);
     return true;
 }
 

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "base/utf8.h"
 #include "schema.h"
 
 typedef enum {
@@ -203,7 +204,8 @@ static void parse(Reply *reply, bool ended, bool cut, Pieces *out) {
 
 static void take_bytes(Reply *reply, Span bytes, bool ended) {
     buffer_add(&reply->unfinished, bytes.data, bytes.length);
-    size_t used = text_add_repaired(&reply->text, span_of(&reply->unfinished), ended);
+    size_t used =
+        utf8_add_repaired(&reply->text, reply->unfinished.data, reply->unfinished.length, ended);
     buffer_drop_front(&reply->unfinished, used);
 }
 

@@ -1,4 +1,4 @@
-/* UTF-8 and JSON strings. */
+/* Spans of bytes, and JSON strings. */
 #pragma once
 
 #include <string.h>
@@ -23,13 +23,6 @@ bool span_equals(Span span, const char *text);
 static inline bool is_blank(char byte) {
     return byte == ' ' || byte == '\n' || byte == '\t' || byte == '\r';
 }
-
-/* The length of the longest prefix that is valid UTF-8. */
-size_t text_valid_length(Span text);
-
-/* Appends `bytes`, with U+FFFD for each impossible sequence, and returns how many it used. It
- * leaves an unfinished last character, unless the text has `ended`. */
-size_t text_add_repaired(Buffer *out, Span bytes, bool ended);
 
 /* Appends one byte of a JSON string, escaped if it must be. */
 void text_add_escaped(Buffer *out, char byte);

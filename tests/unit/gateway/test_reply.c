@@ -1,5 +1,6 @@
 #include "base/memory.h"
 #include "base/random.h"
+#include "base/utf8.h"
 #include "services/gateway/reply/reply.h"
 #include "tests/unit/unit.h"
 
@@ -53,7 +54,7 @@ static void begin(Run *run, const Case *test) {
 static void collect(Run *run, Pieces *step) {
     for (size_t i = 0; i < step->count; i++) {
         Span text = span_of(&step->items[i].text);
-        REQUIRE(text_valid_length(text) == text.length);
+        REQUIRE(utf8_valid_length(text.data, text.length) == text.length);
         pieces_add(&run->pieces, step->items[i].kind, text);
     }
     pieces_free(step);
