@@ -18,7 +18,9 @@ PROJECT_CFLAGS = -std=c11 -Wall -Wextra -Wshadow -Wstrict-prototypes $(if $(WERR
 # Newer nanopb packages keep their headers in a folder.
 PROJECT_CPPFLAGS = -D_GNU_SOURCE -Ishared \
 	$(addprefix -isystem ,$(BUILD)/proto $(wildcard /usr/include/nanopb))
-SANITIZE_FLAGS = $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all)
+# gcc takes UBSan's own tests for null as paths on which snprintf is given one.
+SANITIZE_FLAGS = $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all \
+	-fno-omit-frame-pointer -Wno-format-truncation)
 PROJECT_LDFLAGS = -pthread -Wl,--as-needed $(SANITIZE_FLAGS)
 LIBS = -lprotobuf-nanopb -lzmq -levent -ljson-c -lpcre2-8 -lutf8proc -lxxhash -lcurl -lcrypto -ldl -lm
 
@@ -84,6 +86,6 @@ clean:
 	rm -rf $(BUILD)
 
 # The longest tests come first, so that with -j the others run beside them.
-test: python-tests
+test: e2e-tests other-python-tests
 
 include $(sort $(wildcard mk/*.mk))

@@ -14,7 +14,7 @@ static const char usage[] =
 
 enum { EXIT_USAGE = 2, EXIT_NO_BACKEND = 3 };
 
-/* FP32, but for Q8 and NVFP4 weights, where activations are rounded to int8 per 32 columns. */
+/* FP32, but for Q8, NVFP4 and blocks, where activations are rounded to int8 per 32 columns. */
 static const Bounds cpu_bounds = {.fp32 = 2e-5f,
                                   .f32_embed = 0,
                                   .float_linear = 5e-5f,

@@ -47,8 +47,14 @@ Matrix random_matrix(Trial *trial, Format format, int rows, int columns, float g
         Band band = band_new(format, MIN(MATRIX_BAND, rows - b * MATRIX_BAND), columns);
         for (int row = 0; row < band.rows; row++) {
             float size = gain * powf(rise, (float)(b * MATRIX_BAND + row) / (float)rows);
-            random_weights(&trial->random, columns, row == 5 ? 0 : size, values);
-            band_encode_row(&band, row, values);
+            size = row == 5 ? 0 : size;
+            if (format_is_blocks(format)) {
+                band_draw_blocks(&band, row, random_next(&trial->random),
+                                 size / sqrtf((float)columns));
+            } else {
+                random_weights(&trial->random, columns, size, values);
+                band_encode_row(&band, row, values);
+            }
         }
         writers[b] = (BandWriter){backend, &matrix, b * MATRIX_BAND, band, 0};
     }
@@ -80,12 +86,12 @@ typedef struct {
 
 bool narrows_inputs(const Suite *suite, Format format, int outputs, int columns, int rows) {
     Backend *backend = suite->backend;
-    return backend->product_name && format >= FORMAT_NVFP4 &&
+    return backend->product_name && format_has_row_scales(format) &&
            strstr(backend->product_name(backend, &(Matrix){format, outputs, columns, NULL}, rows),
                   format_name(format));
 }
 
-/* Rounds a row as docs/products.md says that a prefill does. */
+/* Rounds a row as docs/reference/cuda.md says that a prefill does. */
 static void round_row(Format format, float *row, int columns) {
     float largest = 0;
     for (int i = 0; i < columns; i++)
@@ -325,6 +331,26 @@ static void copy_rows(Trial *trial, const void *argument) {
     free(picks);
 }
 
+/* Small, since there are many formats. Those that most files hold get more. */
+static void check_blocks(Suite *suite, Format format) {
+    int unit = format_info(format)->block_weights, columns = unit < 256 ? 5 * unit : 2 * unit;
+    suite_check(suite, copy_rows, &(Matrix){format, 21, unit < 256 ? 3 * unit : columns, NULL},
+                "copy_rows %s", format_name(format));
+    check_linear(suite,
+                 (LinearShape){format, LINEAR_STORE, 1, 131, columns, false, true, INPUT_EXACT});
+    check_linear(suite,
+                 (LinearShape){format, format % 3, 34, 21, columns, false, false, INPUT_EXACT});
+    check_linear(suite,
+                 (LinearShape){format, (format + 1) % 3, 66, 40, unit, false, false, INPUT_EXACT});
+    if (format < FORMAT_Q4_K || format > FORMAT_Q6_K)
+        return;
+    check_linear(suite,
+                 (LinearShape){format, LINEAR_SWIGLU, 16, 160, 1280, true, false, INPUT_PLAIN});
+    check_linear(suite, (LinearShape){format, LINEAR_ADD, 9, 20, 17408, false, false, INPUT_EXACT});
+    check_linear(suite,
+                 (LinearShape){format, LINEAR_STORE, 5, 72, 256, false, false, INPUT_EXTREME});
+}
+
 void check_matrices(Suite *suite) {
     for (Format format = FORMAT_F32; format <= FORMAT_FP8; format++) {
         for (int rows = 40; rows < 200; rows += 107)
@@ -339,7 +365,10 @@ void check_matrices(Suite *suite) {
         if (suite->backend->peer_product && format != FORMAT_F32 && format != FORMAT_Q8)
             suite_check(suite, peer_product, &format, "peer product %s", format_name(format));
     }
+    for (int format = FIRST_BLOCK_FORMAT; format < FORMAT_COUNT; format++)
+        check_blocks(suite, format);
     check_chains(suite);
+    check_parts(suite);
 
     static const LinearShape large[] = {
         {FORMAT_NVFP4, LINEAR_SWIGLU, 16, 34816, 5120, true, false, INPUT_PLAIN},
@@ -347,6 +376,8 @@ void check_matrices(Suite *suite) {
         {FORMAT_NVFP4, LINEAR_STORE, 67, 14336, 5120, true, false, INPUT_PLAIN},
         {FORMAT_NVFP4, LINEAR_STORE, 64, 16384, 5120, true, false, INPUT_PLAIN},
         {FORMAT_FP8, LINEAR_ADD, 130, 5120, 6144, false, false, INPUT_PLAIN},
+        {FORMAT_Q4_K, LINEAR_SWIGLU, 16, 34816, 5120, true, false, INPUT_PLAIN},
+        {FORMAT_Q6_K, LINEAR_ADD, 67, 5120, 17408, false, false, INPUT_PLAIN},
         {FORMAT_Q8, LINEAR_ADD, 1, 5120, 6144, false, false, INPUT_PLAIN},
         {FORMAT_BF16, LINEAR_STORE, 463, 96, 5120, true, false, INPUT_PLAIN}};
     for (size_t i = 0; suite->large && i < COUNT_OF(large); i++)

@@ -11,3 +11,4 @@ Matrix random_matrix(Trial *trial, Format format, int rows, int columns, float g
 bool narrows_inputs(const Suite *suite, Format format, int outputs, int columns, int rows);
 
 void check_chains(Suite *suite); /* products that prepare each other's inputs */
+void check_parts(Suite *suite);  /* products that together stand for one */

@@ -171,6 +171,30 @@ static void snapshots(Scene *scene) {
     }
 }
 
+/* Scales that are no powers of two, under which some values saturate. A 16-bit pool ignores them.
+ */
+static void scaled_kv(Scene *scene) {
+    scene->attention.key_scale = 0.37f;
+    scene->attention.value_scale = 0.003f;
+    projections(scene);
+    scene->projects = false;
+    step_all_texts(scene, 1);
+}
+
+static void cyclic_heads(Scene *scene) {
+    scene->delta.states.cyclic_heads = true;
+    chain(scene, 0, 66);
+    chain(scene, 1, 2);
+    scene_run(scene);
+    tree(scene, 0, 6);
+    tree(scene, 1, 3);
+    scene_run_and_commit(scene, (int[]){5, 2});
+    tree(scene, 0, 2);
+    scene_run_and_commit(scene, (int[]){1});
+    scene_advance(scene);
+    step_all_texts(scene, 1);
+}
+
 typedef struct {
     const char *name;
     void (*run)(Scene *scene);
@@ -241,6 +265,10 @@ void check_mixers(Suite *suite) {
     suite_check(suite, mixer, &(MixerCase){projections, &attentions[0], &deltas[0]},
                 "hybrid projections");
     check_attention(suite, &attentions[6], (Script){"projections", projections});
+    check_attention(suite, &attentions[2], (Script){"scaled", scaled_kv});
+    check_attention(suite, &attentions[7], (Script){"scaled", scaled_kv});
+    check_attention(suite, &attentions[8], (Script){"scaled", scaled_kv});
+    check_delta(suite, &(DeltaShape){2, 6, false}, (Script){"cyclic", cyclic_heads});
 
     static const AttentionShape large_attention = {KV_FP8, 256, 4, 6, 64, true, true, 0, false};
     static const DeltaShape large_delta = {16, 48, false};

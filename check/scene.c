@@ -48,8 +48,8 @@ static void set_up_delta(Scene *scene, const DeltaShape *shape) {
     Trial *trial = scene->trial;
     DeltaOp *op = &scene->delta;
     StatePool *states = &op->states;
-    *states =
-        (StatePool){NULL, 0, SLOT_HEADER_BYTES, SCENE_LAYERS, shape->key_heads, shape->value_heads};
+    *states = (StatePool){
+        NULL, 0, SLOT_HEADER_BYTES, SCENE_LAYERS, shape->key_heads, shape->value_heads, false};
     states->slot_bytes =
         states->offset + ROUND_UP(SCENE_LAYERS * delta_layer_floats(states) * sizeof(float), 256);
     states->slots = trial_allocate(trial, SCENE_SLOTS * states->slot_bytes);

@@ -12,7 +12,7 @@ typedef struct {
     float fp32; /* norm, top-k's probabilities */
     float f32_embed;
     float float_linear; /* F32, F16 and BF16 weights */
-    float coded_linear; /* Q8 and NVFP4 weights */
+    float coded_linear; /* the other formats */
     float f16_attention;
     float fp8_attention; /* a key that lies on a rounding boundary may go either way */
     float delta;

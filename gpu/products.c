@@ -59,7 +59,7 @@ static bool is_native(Gpu *gpu, const Matrix *matrix) {
 /* The sibling that shares an operation's launch, or NULL. */
 static const LinearOp *joined_sibling(Gpu *gpu, const LinearOp *op) {
     bool joins =
-        op->sibling && op->rows <= FEW_TOKENS &&
+        op->sibling && !op->sibling->next && op->rows <= FEW_TOKENS &&
         decode_product_joins(weights_of(&op->matrix).coding,
                              weights_of(&op->sibling->matrix).coding, is_native(gpu, &op->matrix));
     return joins ? op->sibling : NULL;
@@ -68,7 +68,9 @@ static const LinearOp *joined_sibling(Gpu *gpu, const LinearOp *op) {
 static Shares deal(const LinearOp *op, int per_block) {
     if (!op)
         return (Shares){0};
-    int per_band = (int)CEIL_DIV(weights_of(&op->matrix).row_bytes, RUN_BYTES);
+    Weights weights = weights_of(&op->matrix);
+    int per_band = weights.coding == CODING_BLOCKS ? CEIL_DIV(weights.columns, SUPERBLOCK)
+                                                   : (int)CEIL_DIV(weights.row_bytes, RUN_BYTES);
     int units = CEIL_DIV(op->matrix.rows, MATRIX_BAND) * per_band;
     return (Shares){per_band, per_block, units, CEIL_DIV(units, per_block)};
 }
@@ -93,7 +95,7 @@ static Shares choose_shares(Gpu *gpu, const LinearOp *op) {
 static DecodeProduct plan_few(Gpu *gpu, const LinearOp *op, const Input *input, Shares shares,
                               Scratch scratch) {
     int rows = op->matrix.rows;
-    Sums sums = {op->output, FORMAT_F32, 0, rows, op->rows, rows, shares, NULL, NULL};
+    Sums sums = {op->output, FORMAT_F32, 0, rows, op->rows, linear_stride(op), shares, NULL, NULL};
     if (op->mode != LINEAR_STORE || op->bias || op->next || shares.per_block % shares.per_band) {
         size_t parts = CEIL_DIV(shares.per_band - 1, shares.per_block) + 1;
         sums.stride = ROUND_UP(rows, MATRIX_BAND);
@@ -156,15 +158,19 @@ bool products_narrows(Gpu *gpu, const Matrix *matrix, int tokens) {
            blas_supports(products_of(gpu)->blas, &last);
 }
 
+static bool narrows(Gpu *gpu, const LinearOp *op) {
+    return !op->wide_input && products_narrows(gpu, &op->matrix, op->rows);
+}
+
 static void multiply_many(Gpu *gpu, const LinearOp *op, const Input *input, const Input *next) {
     Weights weights = weights_of(&op->matrix);
-    bool narrow = products_narrows(gpu, &op->matrix, op->rows);
+    bool narrow = narrows(gpu, op);
     bool expands = !narrow && weights.coding != CODING_F16;
     const Weights *form = narrow ? &input->narrow : &input->wide;
     Matmul matmul = shape_of(&op->matrix, op->rows, narrow);
     int slice_rows = matmul.sum_stride = choose_slice_rows(gpu, &matmul, expands);
     matmul.inputs = form->codes;
-    matmul.input_scales = form->block_scales;
+    matmul.input_scales = form->strips;
     matmul.sums = gpu_scratch(gpu, SCRATCH_SUMS,
                               slice_rows * format_code_bytes(matmul.sum_format, matmul.tokens));
     matmul.may_fail = narrow && products_shortcuts(gpu, weights.coding)->on_trial;
@@ -173,7 +179,7 @@ static void multiply_many(Gpu *gpu, const LinearOp *op, const Input *input, cons
     for (int first = 0; first < weights.rows; first += slice_rows) {
         matmul.rows = MIN(slice_rows, weights.rows - first);
         matmul.weights = expands ? (void *)expanded : weights.codes + first * weights.row_bytes;
-        matmul.weight_scales = weights.block_scales + scale_tile_offset(&weights, first, 0);
+        matmul.weight_scales = weights.strips + strip_offset(&weights, first, 0);
         if (expands)
             launch_expand(gpu, &weights, first, matmul.rows, expanded);
         blas_multiply(products_of(gpu)->blas, &matmul);
@@ -186,12 +192,12 @@ static void multiply_many(Gpu *gpu, const LinearOp *op, const Input *input, cons
 
 /* Inputs */
 
-/* Lays out the forms that an operation and its sibling want, and promises them. */
+/* Lays out the forms that an operation and its siblings want, and promises them. */
 static Input place_input(Gpu *gpu, const LinearOp *op, Scratch place) {
     bool few = op->rows <= FEW_TOKENS;
     Matrix wide = {FORMAT_F16, 0, op->matrix.columns, NULL}, narrow = wide;
     for (const LinearOp *user = op; user; user = user->sibling) {
-        Matrix *form = products_narrows(gpu, &user->matrix, op->rows) ? &narrow : &wide;
+        Matrix *form = narrows(gpu, user) ? &narrow : &wide;
         if (form == &narrow && narrow.rows && narrow.format != user->matrix.format)
             continue; /* it will prepare its own */
         form->format = form == &narrow ? user->matrix.format : FORMAT_F16;
@@ -226,8 +232,7 @@ static bool is_ready(Gpu *gpu, const LinearOp *op) {
     const Input *input = &ready->input;
     REQUIRE(ready->source == op->input && input->norm == op->norm && input->tokens == op->rows &&
             input->columns == op->matrix.columns);
-    return !products_narrows(gpu, &op->matrix, op->rows) ||
-           input->narrow.coding == weights_of(&op->matrix).coding;
+    return !narrows(gpu, op) || input->narrow.coding == weights_of(&op->matrix).coding;
 }
 
 void launch_linear(Gpu *gpu, const LinearOp *op) {
@@ -235,7 +240,8 @@ void launch_linear(Gpu *gpu, const LinearOp *op) {
     REQUIRE(!op->sibling || !op->next);
     if (ready->is_done) {
         REQUIRE(ready->source == op->input);
-        *ready = (Ready){0};
+        ready->is_done = false;
+        ready->source = op->sibling ? op->input : NULL;
         return;
     }
     if (!is_ready(gpu, op)) {
@@ -260,6 +266,8 @@ const char *products_name(Gpu *gpu, const Matrix *matrix, int rows) {
         return matrix->format == FORMAT_NVFP4 ? "cublaslt nvfp4" : "cublaslt fp8";
     if (rows > FEW_TOKENS)
         return "cublaslt f16";
+    if (weights_of(matrix).coding == CODING_BLOCKS)
+        return "mma f16 general";
     bool converts = matrix->format == FORMAT_NVFP4 || matrix->format == FORMAT_FP8;
     return converts && !is_native(gpu, matrix) ? "mma f16 portable" : "mma f16";
 }

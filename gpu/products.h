@@ -24,7 +24,7 @@ typedef struct {
 
 Shortcuts *products_shortcuts(Gpu *gpu, Coding coding);
 
-/* Whether that many tokens would be narrowed for this matrix. */
+/* Whether that many tokens would be narrowed for this matrix, unless it wants a wide input. */
 bool products_narrows(Gpu *gpu, const Matrix *matrix, int tokens);
 
 /* In products_check.c. Turns off a shortcut that fails. */

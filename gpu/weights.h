@@ -1,14 +1,16 @@
-/* How a matrix lies on the device: its codes, its block scales, then a scale for each row.
+/* How a matrix lies on the device: its codes, its strips, a scale for each row, and its codebook.
  *
- * Codes are row-major. Block scales take one 32-bit word for each STEP_COLUMNS of a row (four E4M3
- * or two F16), in tiles of MATRIX_BAND rows by one word. For NVFP4 this is cuBLASLt's layout. */
+ * Codes are row-major. A strip holds one 32-bit word of each row of a band, with zeros for rows
+ * past the last. Q8 and NVFP4 have a strip of block scales (two F16, or four E4M3) for each
+ * STEP_COLUMNS; for NVFP4 this is cuBLASLt's layout. A block format has no codes: its rows are all
+ * strips, in the order of superblocks.h. */
 #pragma once
 
 #include "backend/matrix.h"
-#include "base/device_code.h"
 #include "gpu/runtime/runtime.h"
+#include "gpu/superblocks.h"
 
-enum { STEP_COLUMNS = 64, SCALE_TILE_BYTES = 4 * MATRIX_BAND };
+enum { STEP_COLUMNS = 64, STRIP_BYTES = 4 * MATRIX_BAND };
 
 typedef enum {
     /* All three float formats. Each row is scaled by a power of two to the top of F16's range,
@@ -17,15 +19,19 @@ typedef enum {
     CODING_Q8,
     CODING_NVFP4,
     CODING_FP8,
+    CODING_BLOCKS, /* all block formats */
     CODING_COUNT
 } Coding;
 
 typedef struct {
     Coding coding;
+    Format format;
     int rows, columns;
-    int steps; /* of STEP_COLUMNS in a row; the last may be half empty */
+    int strip_count;       /* in a band */
+    int superblock_strips; /* of which a whole superblock takes so many */
+    int codebook_bytes;    /* a multiple of 16 */
     size_t row_bytes;
-    uint8_t *codes, *block_scales;
+    uint8_t *codes, *strips, *codebook;
     float *row_scales;
 } Weights;
 
@@ -33,12 +39,13 @@ static inline HOST_AND_DEVICE bool has_block_scales(Coding coding) {
     return coding == CODING_Q8 || coding == CODING_NVFP4;
 }
 
-static inline HOST_AND_DEVICE int scale_offset_in_tile(int row) {
+/* Rows r, r + 32, r + 64 and r + 96 are neighbours. */
+static inline HOST_AND_DEVICE int offset_in_strip(int row) {
     return row % 32 * 16 + row % MATRIX_BAND / 32 * 4;
 }
 
-static inline HOST_AND_DEVICE size_t scale_tile_offset(const Weights *weights, int row, int step) {
-    return ((size_t)(row / MATRIX_BAND) * weights->steps + step) * SCALE_TILE_BYTES;
+static inline HOST_AND_DEVICE size_t strip_offset(const Weights *weights, int row, int strip) {
+    return ((size_t)(row / MATRIX_BAND) * weights->strip_count + strip) * STRIP_BYTES;
 }
 
 size_t weights_bytes(Format format, int rows, int columns);

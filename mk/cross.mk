@@ -1,5 +1,5 @@
 # make cross         the programs for aarch64, in build/aarch64, on an x86-64 Debian host
-# make cross-check   also serves one request with them under qemu-user
+# make cross-check   also checks the NEON kernels, and serves one request, under qemu-user
 # make cross-cuda    compiles gpu/ for that host and Thor's GPU; the others' code is the same on any host
 
 .PHONY: sysroot cross cross-check cross-cuda

@@ -48,7 +48,10 @@ NVCC_HOST = $(if $(filter default,$(origin CXX)),,\
 # No PTX is embedded: a driver would compile it without the FP4 conversion, and nobody would know.
 PROJECT_NVCCFLAGS = -std=c++17 -O2 --threads 0 $(NVCC_HOST) -Xcompiler -fPIC,-fno-exceptions \
 	-Xfatbin -compress-all -Xptxas --warn-on-spills $(if $(WERROR),-Werror all-warnings) \
-	$(foreach arch,$(BUILT_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch))
+	$(foreach arch,$(BUILT_ARCHS),-gencode arch=compute_$(or $(COMMON_PTX),$(arch)),code=sm_$(arch))
+
+# These use nothing that only some targets have, so the slower half of the compiler runs just once.
+$(BUILD)/obj/gpu/kernels/%_blocks.o: COMMON_PTX := 80
 
 CUDA_OBJECTS := $(call objects_of,$(GPU_C_SOURCES)) $(GPU_KERNEL_SOURCES:%.cu=$(BUILD)/obj/%.o)
 

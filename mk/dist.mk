@@ -20,4 +20,4 @@ gpu-check: $(CUDA_LIBRARY) $(BUNDLED_PROGRAMS) $(BUILD)/gpu-check
 dist: $(CUDA_LIBRARY) $(BUNDLED_PROGRAMS)
 	tests/gpu/make-bundle $(BUILD) $(BUNDLE_NAME) $(BUNDLED_PROGRAMS:$(BUILD)/%=%)
 
-test-programs: $(BUILD)/tests/check-serving $(BUILD)/gpu-check
+e2e-programs: $(BUILD)/tests/check-serving $(BUILD)/gpu-check

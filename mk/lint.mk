@@ -1,7 +1,7 @@
 # make lint     checks the format of all sources, and runs their linters
 # make format   formats them
 
-.PHONY: lint lint-format lint-c lint-python lint-shell format
+.PHONY: lint lint-format lint-includes lint-c lint-python lint-shell format
 
 # Other versions format differently.
 CLANG_FORMAT ?= clang-format-14
@@ -10,14 +10,17 @@ CLANG_TIDY ?= clang-tidy-14
 SOURCE_FOLDERS := $(wildcard check gpu services shared tests tools)
 C_AND_CUDA = $(shell find $(SOURCE_FOLDERS) -regextype egrep -regex '.*\.(c|h|cu|cuh|cc|cpp|hpp)')
 PRODUCT_PYTHON = $(shell find scripts $(filter-out tests,$(SOURCE_FOLDERS)) -name '*.py')
-SHELL_SCRIPTS = $(shell grep -rlE '^.!/.*[/ ](ba)?sh$$' .ci scripts $(SOURCE_FOLDERS) --exclude='*.py')
+SHELL_SCRIPTS = $(shell grep -rlE '^.!/.*[/ ](ba)?sh$$' .ci deploy scripts $(SOURCE_FOLDERS) --exclude='*.py')
 TIDY_SOURCES := $(shell find $(SOURCE_FOLDERS) -name '*.c')
 LINT_PYTHON_TOOLS = $(if $(filter $(BUILD)/venv/%,$(PYTHON)),$(BUILD)/venv/requirements-lint.done)
 
-lint: lint-format lint-c lint-python lint-shell
+lint: lint-format lint-includes lint-c lint-python lint-shell
 
 lint-format:
 	$(CLANG_FORMAT) --dry-run --Werror $(C_AND_CUDA)
+
+lint-includes:
+	scripts/check-includes
 
 # A stamp for each file, so that the checks run in parallel and only after a change.
 lint-c: $(TIDY_SOURCES:%.c=$(BUILD)/tidy/%.ok)

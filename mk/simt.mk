@@ -69,7 +69,7 @@ $(FAULTS)/%.o: tests/simt/faults/%.sed $(filter %.cu.o,$(SIMT_OBJECTS))
 $(FAULTS)/%.so: $(FAULTS)/%.o $(SIMT_OBJECTS) $(SHARED)
 	$(LINK_SIMT) -o $@ $(filter-out %/$(basename $*).cu.o,$^) -lm
 
-$(BUILD)/tests/footprint: $(patsubst %,$(BUILD)/obj/services/%.a,cache decode)
+$(BUILD)/tests/footprint: $(BUILD)/obj/services/decode.a
 
 ops-tests: $(CHECK_OPS)
 	$(CHECK_OPS) cpu
@@ -79,5 +79,6 @@ simt-tests: $(CHECK_OPS) $(SIMT_LIBRARY)
 	SIMT_DEVICE=blackwell SIMT_ORDER=forward $(CHECK_OPS) cuda $(SIMT_LIBRARY)
 	SIMT_DEVICE=ampere SIMT_ORDER=reverse $(CHECK_OPS) cuda $(SIMT_LIBRARY)
 
-test-programs: $(CHECK_OPS) simt $(FAULTY_LIBRARIES)
+e2e-programs: simt $(FAULTS)/rows.write-past-output.so $(FAULTS)/top_k.write-past-scratch.so
+test-programs: $(FAULTY_LIBRARIES)
 test: ops-tests simt-tests

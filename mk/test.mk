@@ -1,6 +1,6 @@
 # Tests. tests/unit/AREA/*.c is one Check program, linked with the service or tools of that name.
 
-.PHONY: test unit-tests python-tests test-programs
+.PHONY: test unit-tests python-tests e2e-tests other-python-tests test-programs e2e-programs
 
 UNIT_AREAS := $(notdir $(patsubst %/,%,$(wildcard tests/unit/*/)))
 UNIT_TESTS := $(UNIT_AREAS:%=$(BUILD)/tests/unit-%)
@@ -9,6 +9,8 @@ PARTS_engine := services/cache services/prefill services/decode
 parts_for_area = $(patsubst %,$(BUILD)/obj/%.a,$(or $(PARTS_$(1)),$(wildcard services/$(1))))
 
 $(BUILD)/obj/tests/%.o: PROJECT_CPPFLAGS += -I.
+# Optimising Check's macros takes longer than it saves.
+$(BUILD)/obj/tests/unit/%.o: override CFLAGS := $(patsubst -O%,-O1,$(CFLAGS))
 
 define unit_test
 $(BUILD)/tests/unit-$(1): $(call objects_of,$(wildcard tests/unit/*.c tests/unit/$(1)/*.c)) \
@@ -28,14 +30,22 @@ $(DRIVERS): | $(BUILD)/tests
 $(BUILD)/tests:
 	mkdir -p $@
 
-test-programs: programs $(UNIT_TESTS) $(DRIVERS)
+e2e-programs: programs $(addprefix $(BUILD)/tests/,faulty-worker footprint logits make-model)
+test-programs: e2e-programs $(UNIT_TESTS) $(DRIVERS)
 
 unit-tests: $(UNIT_TESTS)
 	@set -e; for program in $^; do $$program; done
 
 PYTHON ?= $(BUILD)/venv/bin/python
 
-python-tests: test-programs
-	COPPICE_TEST_BUILD=$(BUILD) $(PYTHON) -m pytest $(PYTEST_FLAGS)
+# `make test` runs them in two parts, so that with -j one computes while the other waits for servers.
+e2e-tests: TEST_PATHS = tests/e2e
+other-python-tests: TEST_PATHS = --ignore tests/e2e
+
+e2e-tests: e2e-programs
+python-tests other-python-tests: test-programs
+python-tests e2e-tests other-python-tests:
+	COPPICE_TEST_BUILD=$(BUILD) COPPICE_TEST_SANITIZE=$(SANITIZE) \
+		$(PYTHON) -m pytest $(TEST_PATHS) $(PYTEST_FLAGS)
 
 test: unit-tests

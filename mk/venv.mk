@@ -18,5 +18,6 @@ $(VENV)/%.done: tests/%.txt | $(VENV)/bin/pip
 
 venv: $(if $(filter $(VENV)/bin/python,$(PYTHON)),$(VENV_STAMPS))
 
-python-tests: venv
-python-tests: export PYTEST_ADDOPTS += $(if $(FULL),,-m 'not torch and not hub')
+python-tests e2e-tests other-python-tests: venv
+python-tests e2e-tests other-python-tests: \
+	export PYTEST_ADDOPTS += $(if $(FULL),,-m 'not torch and not hub')

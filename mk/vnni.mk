@@ -16,6 +16,7 @@ $(CHECK_SOFT_VNNI): $(SOFT_VNNI) $(call objects_of,$(call sources_in,check)) $(S
 
 soft-vnni-tests: $(CHECK_SOFT_VNNI)
 	$< --only linear cpu avx512vnni
+	$< --only attention cpu avx512vnni
 
 test-programs: $(CHECK_SOFT_VNNI)
 test: soft-vnni-tests

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "flags.h"
+#include "base/arguments.h"
 
 static void print_commands(FILE *out, const char *parent, const Command *table) {
     fprintf(out, "usage: %s COMMAND [options]\n\n", parent);
@@ -19,7 +19,8 @@ Status command_dispatch(const char *parent, const Command *table, int count, cha
         error_format(error, "no command given");
         return STATUS_USAGE;
     }
-    if (flags_is_help(arguments[0]) || strcmp(arguments[0], "help") == 0) {
+    Argument first = arguments_take(&(Arguments){arguments, count});
+    if (first.kind == ARGUMENT_HELP || strcmp(first.text, "help") == 0) {
         print_commands(stdout, parent, table);
         return STATUS_OK;
     }

@@ -6,9 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-bool flags_is_help(const char *argument) {
-    return strcmp(argument, "--help") == 0 || strcmp(argument, "-h") == 0;
-}
+#include "base/arguments.h"
+#include "base/memory.h"
 
 static void print_help(const Syntax *syntax) {
     printf("usage: %s\n\n", syntax->usage);
@@ -17,6 +16,8 @@ static void print_help(const Syntax *syntax) {
 }
 
 static bool assign(const Flag *flag, const char *text, Error *error) {
+    if (!text)
+        return error_set(error, "%s needs a value: %s", flag->name, flag->value);
     char *end;
     if (flag->text) {
         *flag->text = text;
@@ -33,43 +34,58 @@ static bool assign(const Flag *flag, const char *text, Error *error) {
     return true;
 }
 
-bool flags_parse(const Syntax *syntax, int count, char **arguments, bool *helped, Error *error) {
-    return flags_parse_known(syntax, count, arguments, NULL, helped, error);
+static bool take_operand(const Syntax *syntax, const char *text, Error *error) {
+    if (syntax->operands)
+        buffer_printf(syntax->operands, " %s", text);
+    else if (syntax->operand && !*syntax->operand)
+        *syntax->operand = text;
+    else
+        return error_set(error, "unexpected argument '%s'", text);
+    return true;
 }
 
-bool flags_parse_known(const Syntax *syntax, int count, char **arguments, Arguments *others,
-                       bool *helped, Error *error) {
-    *helped = false;
-    for (int i = 0; i < count; i++) {
-        const char *argument = arguments[i];
-        if (flags_is_help(argument)) {
+static const Flag *find_flag(const Syntax *syntax, const Argument *argument) {
+    for (const Flag *flag = syntax->flags; flag->name; flag++)
+        if (argument_is(argument, flag->name + strlen("--")))
+            return flag;
+    return NULL;
+}
+
+/* Leaves the server's options in `others`, which has room for all the arguments. */
+static bool take_own(const Syntax *syntax, Arguments rest, Arguments *others, bool *helped,
+                     Error *error) {
+    while (rest.count > 0) {
+        char **start = rest.texts;
+        Argument argument = arguments_take(&rest);
+        const Flag *flag = find_flag(syntax, &argument);
+        if (argument.kind == ARGUMENT_HELP) {
             print_help(syntax);
             *helped = true;
             return true;
         }
-        if (argument[0] != '-') {
-            if (!syntax->operand || *syntax->operand)
-                return error_set(error, "unexpected argument '%s'", argument);
-            *syntax->operand = argument;
-            continue;
+        if (argument.kind == ARGUMENT_OPERAND) {
+            if (!take_operand(syntax, argument.text, error))
+                return false;
+        } else if (flag) {
+            if (!assign(flag, argument.value, error))
+                return false;
+        } else if (syntax->options) {
+            while (start < rest.texts)
+                others->texts[others->count++] = *start++;
+        } else {
+            return error_set(error, "unknown option '%.*s'; --help lists them",
+                             argument.name_length, argument.text);
         }
-        size_t length = strcspn(argument, "=");
-        const Flag *flag = syntax->flags;
-        while (flag->name && (strncmp(flag->name, argument, length) != 0 || flag->name[length]))
-            flag++;
-        if (!flag->name && others) {
-            others->texts[others->count++] = arguments[i];
-            if (!argument[length] && i + 1 < count)
-                others->texts[others->count++] = arguments[++i];
-            continue;
-        }
-        if (!flag->name)
-            return error_set(error, "unknown option '%.*s'; --help lists them", (int)length,
-                             argument);
-        if (!argument[length] && i + 1 == count)
-            return error_set(error, "%s needs a value: %s", flag->name, flag->value);
-        if (!assign(flag, argument[length] ? argument + length + 1 : arguments[++i], error))
-            return false;
     }
     return true;
+}
+
+bool flags_parse(const Syntax *syntax, int count, char **arguments, bool *helped, Error *error) {
+    *helped = false;
+    Arguments others = {xcalloc(count, sizeof(char *)), 0};
+    bool ok = take_own(syntax, (Arguments){arguments, count}, &others, helped, error) &&
+              (*helped || !syntax->options ||
+               options_parse(syntax->options, others.count, others.texts, error));
+    free(others.texts);
+    return ok;
 }

@@ -11,6 +11,7 @@ static Status bench_command(int count, char **arguments, Error *error) {
         {"model", "time whole passes through a server of its own", bench_model_command},
         {"replay", "play recorded agent conversations against a server", replay_command},
         {"draft", "run the drafter over recorded replies", draft_command},
+        {"quality", "compare a quantised model's answers with the original's", quality_command},
         {0},
     };
     return command_dispatch("coppice bench", benchmarks, count, arguments, error);
@@ -24,7 +25,15 @@ static Status version_command(int count, char **arguments, Error *error) {
 
 static const Command commands[] = {
     {"serve", "serve a model over an OpenAI-compatible API", serve_command},
+    {"download", "fetch a model into the Hugging Face cache", download_command},
     {"chat", "talk to a server from the terminal", chat_command},
+    {"status", "show a running server's services, speed and cache", status_command},
+    {"scale", "change how many workers a running server has", scale_command},
+    {"restart", "restart the services of one role", restart_command},
+    {"health", "check one service of a running server, as in its container", health_command},
+    {"profile", "record a running server into a Perfetto trace", profile_command},
+    {"inspect", "show a model's formats, and whether it fits here", inspect_command},
+    {"quantize", "write an NVFP4 checkpoint from a 16-bit one", quantize_command},
     {"bench", "measure kernels, a model or a server", bench_command},
     {"doctor", "check this machine's GPU, kernels, memory and clocks", doctor_command},
     {"--version", "print the version", version_command},

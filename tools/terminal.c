@@ -6,6 +6,8 @@
 #include <unistd.h>
 #include <utf8proc.h>
 
+#include "base/memory.h"
+
 static bool is_control(int32_t point) {
     bool reorders = (point >= 0x202A && point <= 0x202E) || (point >= 0x2066 && point <= 0x2069);
     return reorders ||
@@ -55,5 +57,15 @@ static void on_interrupt(int number) {
 
 volatile sig_atomic_t *terminal_catch_interrupt(void) {
     sigaction(SIGINT, &(struct sigaction){.sa_handler = on_interrupt}, NULL);
+    return &interrupted;
+}
+
+volatile sig_atomic_t *terminal_catch_stop(void) {
+    static const int numbers[] = {SIGINT, SIGTERM, SIGHUP};
+    for (size_t i = 0; i < COUNT_OF(numbers); i++) {
+        struct sigaction before;
+        if (sigaction(numbers[i], NULL, &before) == 0 && before.sa_handler != SIG_IGN)
+            sigaction(numbers[i], &(struct sigaction){.sa_handler = on_interrupt}, NULL);
+    }
     return &interrupted;
 }

@@ -19,3 +19,7 @@ bool terminal_is_smart(FILE *out);
 
 /* From now on Ctrl-C sets the returned flag and interrupts a blocked call. */
 volatile sig_atomic_t *terminal_catch_interrupt(void);
+
+/* The same for SIGTERM and SIGHUP too, for work that has files to remove. Here a signal that is
+ * ignored, as under nohup, stays so. */
+volatile sig_atomic_t *terminal_catch_stop(void);

@@ -114,9 +114,12 @@ DEVICE void store_head(const Args &args, const Row &row, int index) {
                                   index % kv_heads * 2 + !is_key, row.entry);
     }
     Head head(op, input, norm, is_query || is_key ? op.rotary_dim : 0);
+    /* Queries take on the keys' scale, and the merge restores the values'. */
+    float scale = kv_scale(&op.kv, is_query || is_key ? op.key_scale : op.value_scale);
+    float factor = is_query ? scale : ptx::quick_inverse(scale);
 #pragma unroll 1
     for (int i = lane_index(); i < dim / 4; i += WARP) {
-        float4 x = head.four_from(4 * i);
+        float4 x = head.four_from(4 * i) * factor;
         if (is_query)
             store_query(static_cast<uint16_t *>(output), i, x, op.kv.type);
         else if (op.kv.type == KV_F16)
@@ -168,7 +171,7 @@ struct Merge {
             total = total * rescale + share;
             sum = sum * rescale + floats_of(as<uint2>(args.means + at * dim + i)) * share;
         }
-        sum = sum * ptx::quick_inverse(total);
+        sum = sum * (kv_scale(&op.kv, op.value_scale) * ptx::quick_inverse(total));
         return op.gated ? sum * sigmoid(gate) : sum;
     }
 };

@@ -186,7 +186,7 @@ class Recurrence {
   public:
     DEVICE explicit Recurrence(const Args &arguments)
         : args(arguments), memory(args.memory), head(blockIdx.x / PARTS),
-          key_head(head / (memory.pool.value_heads / memory.pool.key_heads)), s(blockIdx.y),
+          key_head(delta_key_head(&memory.pool, head)), s(blockIdx.y),
           layer(args.op.layer + blockIdx.z), sequence(args.op.batch.sequences[s]),
           owed(args.owed_length(s)), rows(args.op.input ? sequence.row_count : 0),
           first_chunk(args.first_chunk(s)), is_tree(sequence.is_tree) {}

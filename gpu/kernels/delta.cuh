@@ -1,4 +1,4 @@
-/* What Gated DeltaNet's kernels share. docs/mixers.md has the formulas.
+/* What Gated DeltaNet's kernels share. docs/reference/cuda.md has the formulas.
  *
  * A sequence's rows go in chunks of 16. A chain's chunk starts from the state after the chunk
  * before, and all chunks of a tree from the committed state; a row's path begins there. G is the
@@ -49,12 +49,17 @@ class Memory {
   public:
     const StatePool pool;
     const int channels, key_width, value_width, trail_row_halves;
+    /* The value heads that share a key head, and the steps from one to the next. */
+    const int group, between_groups, within_group;
 
     Memory(const StatePool &states, const Trail &rows)
         : pool(states), channels((int)delta_channels(&states)),
           key_width(states.key_heads * DELTA_DIM), value_width(states.value_heads * DELTA_DIM),
           trail_row_halves(
               ROUND_UP(channels + key_width + value_width + 2 * states.value_heads, 64)),
+          group(states.key_heads ? states.value_heads / states.key_heads : 0), /* a dense model */
+          between_groups(states.cyclic_heads ? 1 : group),
+          within_group(states.cyclic_heads ? states.key_heads : 1),
           layer_floats(delta_layer_floats(&states)), trail(rows) {}
 
     DEVICE float *window(int slot, int layer) const {

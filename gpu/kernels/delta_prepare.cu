@@ -90,10 +90,12 @@ class Chunk {
         __syncthreads();
         multiply_by_keys();
         __syncthreads();
-        int group = memory.pool.value_heads / memory.pool.key_heads;
-        for (int i = warp_index(); i < group; i += WARPS) {
-            follow_decays(key_head * group + i);
-            tabulate(key_head * group + i);
+        int end = key_head * memory.between_groups + memory.group * memory.within_group;
+#pragma unroll 1
+        for (int head = key_head * memory.between_groups + warp_index() * memory.within_group;
+             head < end; head += WARPS * memory.within_group) {
+            follow_decays(head);
+            tabulate(head);
         }
     }
 
@@ -314,8 +316,15 @@ class Chunk {
     Shared &local;
 };
 
+#if __CUDA_ARCH__ >= 1200 /* where shared memory holds no three, and their registers would spill   \
+                           */
+constexpr int BLOCKS_PER_SM = 2;
+#else
+constexpr int BLOCKS_PER_SM = 3;
+#endif
+
 /* The grid is chunks, by key heads and then value heads, by sequences. */
-__global__ void __launch_bounds__(THREADS, 3) prepare(Args args) {
+__global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) prepare(Args args) {
     Chunk chunk(args);
     int head = (int)blockIdx.y - args.memory.pool.key_heads;
     if (chunk.is_empty())

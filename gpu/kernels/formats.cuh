@@ -139,9 +139,8 @@ template <Coding CODING, bool NATIVE> DEVICE Span widen_span(const uint32_t *wor
 /* In device memory: a row's word of scales for a step, and the codes and the scale of its span from
  * `column`. Only the decode product is checked at start-up, so the others convert portably. */
 
-DEVICE uint8_t *scale_word(const Weights &weights, int row, int step) {
-    return weights.block_scales + scale_tile_offset(&weights, row, step) +
-           scale_offset_in_tile(row);
+DEVICE uint8_t *strip_word(const Weights &weights, int row, int step) {
+    return weights.strips + strip_offset(&weights, row, step) + offset_in_strip(row);
 }
 
 template <Coding CODING>
@@ -151,7 +150,7 @@ DEVICE SpanCodes<CODING> span_codes(const Weights &weights, int row, int column)
 
 template <Coding CODING> DEVICE Half2 span_scale(const Weights &weights, int row, int column) {
     uint32_t word = has_block_scales(CODING)
-                        ? as<uint32_t>(scale_word(weights, row, column / STEP_COLUMNS))
+                        ? as<uint32_t>(strip_word(weights, row, column / STEP_COLUMNS))
                         : 0;
     return block_scale<CODING, false>(word, column % STEP_COLUMNS);
 }

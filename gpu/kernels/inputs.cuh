@@ -26,7 +26,7 @@ constexpr int STORE_THREADS = 128;
 template <class Source> struct StoreArgs {
     Source source;
     float *output;
-    int width, first, end;
+    int stride, first, end;
 };
 
 template <class Source> __global__ void store_output(StoreArgs<Source> args) {
@@ -34,8 +34,8 @@ template <class Source> __global__ void store_output(StoreArgs<Source> args) {
     if (column >= args.end)
         return;
     float4 y = args.source(token, column);
-    float *to = args.output + (size_t)token * args.width + column;
-    if (args.width % FOUR == 0) {
+    float *to = args.output + (size_t)token * args.stride + column;
+    if (args.stride % FOUR == 0 && column + FOUR <= args.end) {
         as<float4>(to) = y;
         return;
     }
@@ -46,7 +46,7 @@ template <class Source> __global__ void store_output(StoreArgs<Source> args) {
             to[i] = values[i];
 }
 
-/* Writes columns [first, end) of an output [tokens][width]. */
+/* Writes columns [first, end) of an output [tokens][stride]. */
 template <class Source>
 void launch_store(Gpu *gpu, const char *name, int tokens, const StoreArgs<Source> &args) {
     int chunks = CEIL_DIV(args.end - args.first, STORE_THREADS * FOUR);
@@ -154,7 +154,7 @@ DEVICE void write_nvfp4(const Weights &form, int first, int end, float factor) {
                       column / 2) = {eight_e2m1(x[0] * inverse, x[1] * inverse),
                                      eight_e2m1(x[2] * inverse, x[3] * inverse)};
         }
-        scale_word(form, blockIdx.x, column / STEP_COLUMNS)[column / NVFP4_BLOCK % 4] = scale;
+        strip_word(form, blockIdx.x, column / STEP_COLUMNS)[column / NVFP4_BLOCK % 4] = scale;
     }
 }
 
@@ -171,7 +171,7 @@ DEVICE void shrink(const Weights &form, int end, float factor) {
     if (form.coding == CODING_NVFP4) {
 #pragma unroll 1
         for (int step = threadIdx.x; step < end / STEP_COLUMNS; step += blockDim.x) {
-            uint32_t &word = as<uint32_t>(scale_word(form, blockIdx.x, step));
+            uint32_t &word = as<uint32_t>(strip_word(form, blockIdx.x, step));
             word = shrunk(word, false, factor);
         }
         return;
@@ -199,8 +199,8 @@ DEVICE void zero_padding(const Weights &form, int tokens) {
 #pragma unroll 1
     for (int row = tokens + blockIdx.x; row < ROUND_UP(tokens, MATRIX_BAND); row += tokens)
 #pragma unroll 1
-        for (int step = threadIdx.x; step < form.steps; step += blockDim.x)
-            as<uint32_t>(scale_word(form, row, step)) = 0;
+        for (int step = threadIdx.x; step < form.strip_count; step += blockDim.x)
+            as<uint32_t>(strip_word(form, row, step)) = 0;
 }
 
 /* Calls `action` for each form that the input has. The compiler sees which codings each can be. */
@@ -221,6 +221,16 @@ DEVICE void fetch_ahead(const Weights &weights, const Shares &shares) {
 #pragma unroll 1
     for (int block = blockIdx.x; block < shares.blocks; block += gridDim.x) {
         int unit = block * shares.per_block, band = unit / shares.per_band;
+        if (weights.coding == CODING_BLOCKS) {
+            int first = (unit - band * shares.per_band) * weights.superblock_strips;
+            int count = min(weights.superblock_strips, weights.strip_count - first);
+            const uint8_t *strips =
+                weights.strips + strip_offset(&weights, band * MATRIX_BAND, first);
+#pragma unroll 1
+            for (int i = threadIdx.x; i < count * (STRIP_BYTES / FETCH_BYTES); i += blockDim.x)
+                ptx::prefetch(strips + i * FETCH_BYTES);
+            continue;
+        }
 #pragma unroll 1
         for (int i = threadIdx.x; i < MATRIX_BAND * FETCHES; i += blockDim.x) {
             int row = band * MATRIX_BAND + i / FETCHES;

@@ -2,7 +2,7 @@
  * and a token is a row of the input. */
 #pragma once
 
-#include "backend/products.h"
+#include "backend/ops.h"
 #include "gpu/weights.h"
 
 enum {
@@ -11,8 +11,9 @@ enum {
     TOKEN_UNIT = 16, /* cuBLASLt is given a multiple of this many tokens */
 };
 
-/* How the decode product is dealt out. A unit is one run of each row of a band. Units are numbered
- * along a band and then band after band, and each block takes the next `per_block`. */
+/* How the decode product is dealt out. A unit is one run, or one superblock, of each row of a band.
+ * Units are numbered along a band and then band after band, and each block takes the next
+ * `per_block`. */
 typedef struct {
     int per_band, per_block, units, blocks;
 } Shares;
@@ -67,8 +68,14 @@ static inline bool decode_product_joins(Coding own, Coding sibling, bool native)
 void launch_decode_product(Gpu *gpu, const DecodeProduct *own, const DecodeProduct *sibling,
                            bool native);
 
-/* Writes rows of a matrix as F16, without their row scales. */
+/* Writes rows of a matrix as F16, without their row scales. `first_row` starts a band. */
 void launch_expand(Gpu *gpu, const Weights *weights, int first_row, int rows, uint16_t *expanded);
+
+/* What the two above, and launch_embed, do for a block format. */
+void launch_block_product(Gpu *gpu, const DecodeProduct *product);
+void launch_expand_blocks(Gpu *gpu, const Weights *weights, int first_row, int rows,
+                          uint16_t *expanded);
+void launch_embed_blocks(Gpu *gpu, const EmbedOp *op);
 
 /* Applies the operation's mode and bias. The result goes to its output, or with a `next` there;
  * slices of the rows must then come in order. */

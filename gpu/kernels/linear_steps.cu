@@ -88,12 +88,6 @@ template <Format FORMAT> struct LibrarySums : Sums {
     }
 };
 
-/* A prefill has 8 million of these in each layer, so it uses the hardware's approximations. */
-DEVICE float swiglu(float gate, float up) {
-    constexpr float LOG2_E = 1.44269504f;
-    return gate * ptx::quick_inverse(1 + ptx::quick_exp2(-LOG2_E * gate)) * up;
-}
-
 /* The operation's result. */
 template <class Reader> struct Finished {
     Reader sums;
@@ -107,14 +101,15 @@ template <class Reader> struct Finished {
         if (mode == LINEAR_SWIGLU) {
             float4 y[2];
             sums.read(token, 2 * column - (unsigned)column % GATE_GROUP, y);
-            return {swiglu(y[0].x, y[1].x), swiglu(y[0].y, y[1].y), swiglu(y[0].z, y[1].z),
-                    swiglu(y[0].w, y[1].w)};
+            return silu(y[0]) * y[1];
         }
         float *own = output + (size_t)token * width + column;
-        const float *addend = mode == LINEAR_ADD ? own : bias ? bias + column : nullptr;
-        float4 start = addend ? load_four(addend, width - column, width % FOUR == 0) : float4{};
+        const float *other = mode != LINEAR_STORE ? own : bias ? bias + column : nullptr;
+        float4 start = other ? load_four(other, width - column, width % FOUR == 0) : float4{};
         float4 y[1];
         sums.read(token, column, y);
+        if (mode == LINEAR_GATED)
+            return silu(start) * y[0];
         if (keeps)
             as<float4>(own) = start + y[0];
         return start + y[0];
@@ -123,7 +118,7 @@ template <class Reader> struct Finished {
 
 template <class Reader>
 void finish(Gpu *gpu, const LinearOp &op, const Sums &sums, const Input *next) {
-    int fold = op.mode == LINEAR_SWIGLU ? 2 : 1, width = op.matrix.rows / fold;
+    int fold = op.mode == LINEAR_SWIGLU ? 2 : 1, width = linear_width(&op);
     int first = sums.first_row / fold, end = (sums.first_row + sums.rows) / fold;
     using Source = Finished<Reader>;
     Source source = {{sums}, op.mode, op.bias, op.output, width, next && op.mode == LINEAR_ADD};
@@ -131,7 +126,7 @@ void finish(Gpu *gpu, const LinearOp &op, const Sums &sums, const Input *next) {
         launch_prepare<Source>(gpu, "linear: finish and prepare", {source, *next, first, end});
     else
         launch_store<Source>(gpu, "linear: finish", op.rows,
-                             {source, op.output, width, first, end});
+                             {source, op.output, linear_stride(&op), first, end});
 }
 
 } // namespace
@@ -143,6 +138,8 @@ void launch_narrow(Gpu *gpu, const float *values, const Input *input) {
 
 void launch_expand(Gpu *gpu, const Weights *weights, int first_row, int rows, uint16_t *expanded) {
     REQUIRE(weights->coding != CODING_F16);
+    if (weights->coding == CODING_BLOCKS)
+        return launch_expand_blocks(gpu, weights, first_row, rows, expanded);
     launch(gpu,
            weights->coding == CODING_Q8    ? expand<CODING_Q8>
            : weights->coding == CODING_FP8 ? expand<CODING_FP8>

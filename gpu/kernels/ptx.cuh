@@ -110,6 +110,19 @@ PTX_WRAPPER Half2 half2_multiply(Half2 a, Half2 b) {
     return product;
 }
 
+PTX_WRAPPER Half2 half2_multiply_add(Half2 a, Half2 b, Half2 c) {
+    Half2 result;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
+}
+
+/* (bits & mask) | others, which the compiler would make two instructions if both are constants. */
+PTX_WRAPPER uint32_t mask_and_join(uint32_t bits, uint32_t mask, uint32_t others) {
+    uint32_t joined;
+    asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(joined) : "r"(bits), "r"(mask), "r"(others));
+    return joined;
+}
+
 /* __byte_perm, less its masking of the selector: the four low nibbles must be under 8. */
 PTX_WRAPPER uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
     uint32_t bytes;

@@ -44,15 +44,18 @@ struct CopyArgs {
     int first_row;
 };
 
-/* Blocks beyond the matrix's last row zero the padding of its block scales, for cuBLASLt. */
+/* Blocks beyond the matrix's last row zero the padding of its strips. */
 __global__ void copy_rows(CopyArgs args) {
     const Weights &from = args.from, &to = args.to;
     int row = args.first_row + blockIdx.x;
     bool is_padding = row >= to.rows;
     int source = is_padding ? 0 : args.rows[blockIdx.x];
-    for (int step = threadIdx.x; has_block_scales(to.coding) && step < to.steps; step += THREADS)
-        as<uint32_t>(scale_word(to, row, step)) =
-            is_padding ? 0 : as<uint32_t>(scale_word(from, source, step));
+    for (int i = threadIdx.x; i < to.strip_count; i += THREADS)
+        as<uint32_t>(strip_word(to, row, i)) =
+            is_padding ? 0 : as<uint32_t>(strip_word(from, source, i));
+    for (int at = threadIdx.x * sizeof(uint4); row == 0 && at < to.codebook_bytes;
+         at += THREADS * sizeof(uint4))
+        as<uint4>(to.codebook + at) = as<uint4>(from.codebook + at);
     if (is_padding)
         return;
     for (size_t at = threadIdx.x * sizeof(uint4); at < to.row_bytes; at += THREADS * sizeof(uint4))
@@ -65,6 +68,8 @@ __global__ void copy_rows(CopyArgs args) {
 } // namespace
 
 void launch_embed(Gpu *gpu, const EmbedOp *op) {
+    if (format_is_blocks(op->table.format))
+        return launch_embed_blocks(gpu, op);
     void (*const kernels[])(EmbedArgs) = {embed<CODING_F16>, embed<CODING_Q8>, embed<CODING_NVFP4>,
                                           embed<CODING_FP8>};
     EmbedArgs args = {weights_of(&op->table), op->batch->rows, op->output};

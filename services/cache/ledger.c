@@ -1,61 +1,13 @@
 #include "ledger.h"
 
 #include <string.h>
-#include <sys/queue.h>
 
-#include "backend/batch.h"
-#include "base/buffer.h"
 #include "base/log.h"
 #include "base/memory.h"
-#include "radix.h"
+#include "planning.h"
 
-/* A prefix that prompts share is worth a snapshot, or a wait, if that saves this many tokens. */
-enum { BRANCH_TOKENS = 64 };
-
-/* A snapshot that prefill has yet to take. */
-typedef struct {
-    NewSnapshot snapshot;
-    bool is_late; /* planned after the lease was sent, so prefill may be past it already */
-} Plan;
-
-typedef struct Claim {
-    uint64_t request;
-    Acquire acquire;
-    IdList ids; /* until prefill is over */
-
-    bool is_following; /* it waits for a prefix that another is computing */
-    bool granted;
-    bool announced, has_news; /* the lease has been sent; it is to be sent, maybe again */
-    uint64_t number;          /* from radix_reuse() */
-    int computed;             /* as far as is known here */
-    /* These hold a reference to every page and slot that they name. */
-    Lease lease; /* without its snapshots */
-    Plan plans[MAX_SNAPSHOTS];
-    int plan_count;
-    int kept_slot; /* the snapshot for the next turn of a conversation that goes on, or NO_SLOT */
-    TAILQ_ENTRY(Claim) link;
-} Claim;
-
-struct Ledger {
-    LedgerConfig config;
-    Stock pages, slots;
-    Radix *radix;
-    TAILQ_HEAD(, Claim) claims; /* oldest first */
-    LeaseGranted *granted;
-    void *context;
-};
-
-static int pages_for(int capacity) {
-    return CEIL_DIV(capacity + MAX_TREE_NODES, PAGE_TOKENS);
-}
-
-int ledger_least_pages(int context) {
-    return pages_for(context) + 1;
-}
-
-static Prefix prefix_of(const Claim *claim, const int32_t *ids) {
-    return (Prefix){claim->acquire.salt, ids};
-}
+/* A restore that fails removes the entry at fault, and a shorter prefix may then be whole. */
+enum { MOST_RESTORES = 3 };
 
 Ledger *ledger_new(const LedgerConfig *config, LeaseGranted *granted, void *context) {
     Ledger *ledger = xcalloc(1, sizeof *ledger);
@@ -83,126 +35,98 @@ static void drop_pages(Ledger *ledger, Lease *lease) {
         stock_drop(&ledger->pages, lease->pages[--lease->pages_count]);
 }
 
+static void drop_lease(Ledger *ledger, Claim *claim) {
+    drop_sources(ledger, &claim->lease);
+    for (int i = 0; i < claim->plan_count; i++)
+        stock_drop(&ledger->slots, claim->plans[i].snapshot.slot);
+    if (claim->kept_slot != NO_SLOT)
+        stock_drop(&ledger->slots, claim->kept_slot);
+    drop_pages(ledger, &claim->lease);
+    stock_drop(&ledger->slots, claim->lease.slot);
+}
+
 static void end_claim(Ledger *ledger, Claim *claim) {
-    if (claim->granted) {
-        drop_sources(ledger, &claim->lease);
-        for (int i = 0; i < claim->plan_count; i++)
-            stock_drop(&ledger->slots, claim->plans[i].snapshot.slot);
-        if (claim->kept_slot != NO_SLOT)
-            stock_drop(&ledger->slots, claim->kept_slot);
-        drop_pages(ledger, &claim->lease);
-        stock_drop(&ledger->slots, claim->lease.slot);
-    }
+    if (claim->granted)
+        drop_lease(ledger, claim);
     TAILQ_REMOVE(&ledger->claims, claim, link);
     ids_free(&claim->ids);
     free(claim);
 }
 
-void ledger_free(Ledger *ledger) {
+static void end_claims(Ledger *ledger) {
     for (Claim *claim = TAILQ_FIRST(&ledger->claims), *next; claim; claim = next) {
         next = TAILQ_NEXT(claim, link);
         end_claim(ledger, claim);
     }
+}
+
+void ledger_free(Ledger *ledger) {
+    end_claims(ledger);
     radix_free(ledger->radix);
     stock_free(&ledger->pages);
     stock_free(&ledger->slots);
     free(ledger);
 }
 
-/* Planning snapshots */
+/* Beginning transfers */
 
-/* Keeps the plans ascending. Does nothing if no slot can be had. */
-static void plan_snapshot(Ledger *ledger, Claim *claim, int position, Purpose purpose,
-                          bool urgent) {
-    if (position <= claim->computed || position >= (int)claim->ids.count ||
-        claim->plan_count == MAX_SNAPSHOTS)
-        return;
+static void add_pins(Ledger *ledger, const Transfer *transfer, int change) {
+    for (int i = transfer->first_page; i < transfer_page_count(transfer); i++)
+        ledger->pages.pins[transfer->pages[i]] += change;
+    if (transfer->slot != NO_SLOT)
+        ledger->slots.pins[transfer->slot] += change;
+}
+
+static void begin_transfer(void *context, Transfer *transfer) {
+    Ledger *ledger = context;
+    add_pins(ledger, transfer, 1);
+    ledger->disk.begin(ledger->disk.context, transfer);
+}
+
+/* The tokens to restore, or 0 if the disk has not much more than the `cached` ones. */
+static int length_to_restore(const Ledger *ledger, const Claim *claim, int cached) {
+    int most = reusable_length(claim);
+    if (!ledger->disk.match || claim->restores == MOST_RESTORES || most - cached < BRANCH_TOKENS)
+        return 0;
+    int length = ledger->disk.match(ledger->disk.context, prefix_of(claim, claim->ids.ids), most);
+    return length - cached >= BRANCH_TOKENS ? length : 0;
+}
+
+static void begin_restore(Ledger *ledger, Claim *claim, int length) {
+    const Lease *lease = &claim->lease;
+    Transfer *restore =
+        transfer_new(claim->acquire.salt, length, ledger->config.hybrid ? lease->slot : NO_SLOT);
+    restore->is_restore = true;
+    restore->first_page = lease->cached / PAGE_TOKENS;
+    memcpy(restore->ids, claim->ids.ids, length * sizeof *restore->ids);
+    memcpy(restore->pages, lease->pages, transfer_page_count(restore) * sizeof *restore->pages);
+    claim->restore = restore;
+    claim->restores++;
+    begin_transfer(ledger, restore);
+}
+
+/* Whether a worker that got the lease as it is now could write to something in transfer. Eviction
+ * never waits for the disk: the next holder does. */
+static bool is_pinned(const Ledger *ledger, const Claim *claim) {
+    const Lease *lease = &claim->lease;
     for (int i = 0; i < claim->plan_count; i++)
-        if (claim->plans[i].snapshot.position == position)
-            return;
-    if (!radix_free_slot(ledger->radix, urgent))
-        return;
-    int at = claim->plan_count++;
-    for (; at > 0 && claim->plans[at - 1].snapshot.position > position; at--)
-        claim->plans[at] = claim->plans[at - 1];
-    claim->plans[at] =
-        (Plan){{position, stock_take(&ledger->slots), purpose, claim->number}, claim->announced};
-    claim->has_news = true;
+        if (ledger->slots.pins[claim->plans[i].snapshot.slot])
+            return true;
+    if (claim->announced)
+        return false;
+    for (int i = lease->cached / PAGE_TOKENS; i < (int)lease->pages_count; i++)
+        if (ledger->pages.pins[lease->pages[i]])
+            return true;
+    return ledger->slots.pins[lease->slot] > 0;
 }
 
-/* Of a raw prompt nothing is known, but that it may be sent again. */
-static int next_turn_position(const Claim *claim) {
-    int count = claim->acquire.snapshot_positions_count;
-    return count ? claim->acquire.snapshot_positions[count - 1] : (int)claim->ids.count - 1;
-}
-
-/* In the order of their worth, for when slots run out. The first position is the one that other
- * conversations share. */
-static void plan_snapshots(Ledger *ledger, Claim *claim, Match match) {
-    const int32_t *wanted = claim->acquire.snapshot_positions;
-    plan_snapshot(ledger, claim, next_turn_position(claim), FOR_NEXT_TURN, true);
-    if (match.is_next_turn && claim->plan_count) {
-        claim->kept_slot = claim->plans[0].snapshot.slot;
-        stock_hold(&ledger->slots, claim->kept_slot);
-    }
-    if (match.shared - match.length >= BRANCH_TOKENS)
-        plan_snapshot(ledger, claim, match.shared, FOR_SEVERAL, true);
-    for (int i = 0; i < claim->acquire.snapshot_positions_count - 1; i++)
-        plan_snapshot(ledger, claim, wanted[i], FOR_ANYBODY, i == 0 && match.length == 0);
-}
-
-/* Sharing a prefix that is still being computed */
-
-/* The last token is always computed, as its hidden vector gives the first of the reply. */
-static int reusable_length(const Claim *claim) {
-    return (int)claim->ids.count - 1;
-}
+/* Granting */
 
 /* The longest reusable prefix. Its pages are listed in the lease, but not held. */
 static Match match_of(const Ledger *ledger, Claim *claim) {
     return radix_match(ledger->radix, prefix_of(claim, claim->ids.ids), reusable_length(claim),
                        claim->lease.pages);
 }
-
-static int common_length(const Claim *leader, const Claim *follower) {
-    if (strcmp(leader->acquire.salt, follower->acquire.salt) != 0)
-        return 0;
-    int length = 0, most = MIN(reusable_length(leader), reusable_length(follower));
-    while (length < most && leader->ids.ids[length] == follower->ids.ids[length])
-        length++;
-    return length;
-}
-
-static int last_plan_within(const Claim *claim, int length) {
-    int position = 0;
-    for (int i = 0; i < claim->plan_count && claim->plans[i].snapshot.position <= length; i++)
-        position = claim->plans[i].snapshot.position;
-    return position;
-}
-
-/* Whether an earlier request is about to compute much more of this one's prompt than the `cached`
- * tokens, or the rest of that. A hybrid's is asked for a snapshot where the two part. */
-static bool finds_leader(Ledger *ledger, const Claim *claim, int cached) {
-    if (!ledger->config.reuse)
-        return false;
-    int coming = 0; /* tokens that some leader will make reusable */
-    for (Claim *leader = TAILQ_FIRST(&ledger->claims); leader != claim;
-         leader = TAILQ_NEXT(leader, link)) {
-        int common = leader->granted ? common_length(leader, claim) : 0;
-        if (common <= leader->computed)
-            continue;
-        if (ledger->config.hybrid) {
-            int best = MAX(MAX(cached, coming), last_plan_within(leader, common));
-            if (common - best >= BRANCH_TOKENS)
-                plan_snapshot(ledger, leader, common, FOR_SEVERAL, true);
-            common = last_plan_within(leader, common);
-        }
-        coming = MAX(coming, common);
-    }
-    return coming - cached >= (claim->is_following ? 1 : BRANCH_TOKENS);
-}
-
-/* Granting */
 
 static void hold_prefix(Ledger *ledger, Lease *lease, Match match) {
     lease->cached = match.length;
@@ -222,7 +146,19 @@ static int slots_needed(const Ledger *ledger, const Claim *claim, Match match) {
     TAILQ_FOREACH(other, &ledger->claims, link) {
         others_run |= other->granted;
     }
-    return others_run && match.is_next_turn && next_turn_position(claim) > match.length ? 2 : 1;
+    return others_run && match.is_next_turn && planning_next_turn(claim) > match.length ? 2 : 1;
+}
+
+static void take_room(Ledger *ledger, Claim *claim, int new_pages) {
+    Lease *lease = &claim->lease;
+    radix_free_pages(ledger->radix, new_pages);
+    for (int i = 0; i < new_pages; i++)
+        lease->pages[lease->pages_count++] = stock_take(&ledger->pages);
+    radix_free_slot(ledger->radix, true);
+    lease->slot = stock_take(&ledger->slots);
+    lease->capacity = claim->acquire.capacity;
+    claim->computed = lease->cached;
+    claim->granted = true;
 }
 
 /* False when there is no room. */
@@ -230,12 +166,18 @@ static bool try_to_grant(Ledger *ledger, Claim *claim) {
     Lease *lease = &claim->lease;
     Match match = match_of(ledger, claim);
     hold_prefix(ledger, lease, match);
-    int new_pages = pages_for(claim->acquire.capacity) - lease->pages_count;
+    int new_pages = lease_pages(claim->acquire.capacity) - lease->pages_count;
     if (ledger_spare_pages(ledger) < new_pages ||
         ledger_spare_slots(ledger) < slots_needed(ledger, claim, match)) {
         drop_sources(ledger, lease);
         drop_pages(ledger, lease);
         return false;
+    }
+    int on_disk = length_to_restore(ledger, claim, match.length);
+    if (on_disk) {
+        take_room(ledger, claim, new_pages);
+        begin_restore(ledger, claim, on_disk);
+        return true;
     }
     if (ledger->config.reuse && match.length < reusable_length(claim))
         log_debug("a prompt of %zu tokens parts from the cache at token %d, and reuses %d",
@@ -243,16 +185,10 @@ static bool try_to_grant(Ledger *ledger, Claim *claim) {
     claim->number =
         radix_reuse(ledger->radix, prefix_of(claim, claim->ids.ids), match.length,
                     claim->acquire.snapshot_positions, claim->acquire.snapshot_positions_count);
-    radix_free_pages(ledger->radix, new_pages);
-    for (int i = 0; i < new_pages; i++)
-        lease->pages[lease->pages_count++] = stock_take(&ledger->pages);
-    radix_free_slot(ledger->radix, true);
-    lease->slot = stock_take(&ledger->slots);
-    lease->capacity = claim->acquire.capacity;
-    claim->computed = match.length;
-    claim->granted = claim->has_news = true;
+    take_room(ledger, claim, new_pages);
+    claim->has_news = true;
     if (ledger->config.hybrid && ledger->config.reuse)
-        plan_snapshots(ledger, claim, match);
+        planning_add_snapshots(ledger, claim, match);
     return true;
 }
 
@@ -274,12 +210,12 @@ static void grant_waiting(Ledger *ledger) {
         /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): removal does update the list head */
         if (claim->granted)
             continue;
-        claim->is_following = finds_leader(ledger, claim, match_of(ledger, claim).length);
+        claim->is_following = planning_finds_leader(ledger, claim, match_of(ledger, claim).length);
         if (!claim->is_following && !try_to_grant(ledger, claim))
             break;
     }
     TAILQ_FOREACH(claim, &ledger->claims, link) {
-        if (claim->has_news)
+        if (claim->has_news && !is_pinned(ledger, claim))
             announce(ledger, claim);
     }
 }
@@ -287,7 +223,7 @@ static void grant_waiting(Ledger *ledger) {
 void ledger_acquire(Ledger *ledger, uint64_t request, const Acquire *acquire, const int32_t *ids,
                     int count) {
     REQUIRE(count > 0 && count <= acquire->capacity &&
-            ledger_least_pages(acquire->capacity) <= ledger->config.pages);
+            lease_least_pages(acquire->capacity) <= ledger->config.pages);
     Claim *claim = xcalloc(1, sizeof *claim);
     claim->request = request;
     claim->acquire = *acquire;
@@ -317,6 +253,7 @@ static void settle_plans(Ledger *ledger, Claim *claim, const Publish *publish, c
         stock_drop(&ledger->slots, snapshot->slot);
     }
     claim->plan_count = kept;
+    claim->has_news &= kept > 0; /* a pinned slot has kept it back until too late */
 }
 
 static void index_computed(Ledger *ledger, Claim *claim, const Publish *publish, const int32_t *ids,
@@ -340,7 +277,7 @@ void ledger_publish(Ledger *ledger, uint64_t request, const Publish *publish, co
     if (!claim)
         return;
     /* With nothing computed, not even the partial page has been copied. */
-    if (claim->granted && count > claim->lease.cached) {
+    if (claim->announced && count > claim->lease.cached) {
         REQUIRE(count <= claim->lease.capacity);
         if (ledger->config.reuse)
             index_computed(ledger, claim, publish, ids, count);
@@ -349,9 +286,92 @@ void ledger_publish(Ledger *ledger, uint64_t request, const Publish *publish, co
         if (count >= (int)claim->ids.count)
             ids_free(&claim->ids);
     }
+    if (publish->set_aside && claim->announced)
+        ids_free(&claim->ids); /* so it leads nobody */
     if (publish->release)
         end_claim(ledger, claim);
     grant_waiting(ledger);
+}
+
+void ledger_abandon(Ledger *ledger, uint32_t keep) {
+    for (Claim *claim = TAILQ_FIRST(&ledger->claims), *next; claim; claim = next) {
+        next = TAILQ_NEXT(claim, link);
+        if (claim->request >> 32 != keep)
+            end_claim(ledger, claim);
+    }
+    grant_waiting(ledger);
+}
+
+/* The disk */
+
+void ledger_use_disk(Ledger *ledger, const Disk *disk) {
+    REQUIRE(ledger->config.reuse);
+    ledger->disk = *disk;
+    radix_save_evicted(ledger->radix, begin_transfer, ledger);
+}
+
+void ledger_set_time(Ledger *ledger, double now_ms) {
+    radix_set_time(ledger->radix, now_ms);
+}
+
+bool ledger_save_idle(Ledger *ledger, double used_by_ms) {
+    Transfer *save = radix_offer_idle(ledger->radix, used_by_ms);
+    if (save)
+        begin_transfer(ledger, save);
+    return save != NULL;
+}
+
+static void index_restored(Ledger *ledger, const Transfer *restore, int length) {
+    Prefix prefix = transfer_prefix(restore);
+    if (!ledger->config.hybrid) {
+        radix_insert(ledger->radix, prefix, length, restore->pages);
+        return;
+    }
+    REQUIRE(length == restore->length);
+    uint64_t maker = UINT64_MAX - ledger->restored++; /* no request's, and no other snapshot's */
+    radix_insert_snapshot(ledger->radix, prefix, restore->pages,
+                          &(NewSnapshot){length, restore->slot, FOR_ANYBODY, maker});
+}
+
+void ledger_end_transfer(Ledger *ledger, const Transfer *transfer, int restored) {
+    add_pins(ledger, transfer, -1);
+    Claim *claim = TAILQ_FIRST(&ledger->claims);
+    while (claim && claim->restore != transfer)
+        claim = TAILQ_NEXT(claim, link);
+    if (claim) {
+        if (restored > claim->lease.cached)
+            index_restored(ledger, transfer, restored);
+        drop_lease(ledger, claim);
+        claim->granted = false;
+        claim->restore = NULL;
+    }
+    grant_waiting(ledger);
+}
+
+bool ledger_awaits_disk(const Ledger *ledger) {
+    const Claim *claim;
+    TAILQ_FOREACH(claim, &ledger->claims, link) {
+        if (claim->restore || claim->has_news)
+            return true;
+    }
+    return false;
+}
+
+void ledger_wind_up(Ledger *ledger) {
+    end_claims(ledger);
+    radix_forget_offers(ledger->radix);
+}
+
+/* Accounts */
+
+static PoolUse use_of(const Stock *stock, int spare) {
+    return (PoolUse){stock->total, stock->total - spare, spare - stock->free_count};
+}
+
+void ledger_report(const Ledger *ledger, CacheVitals *vitals) {
+    vitals->has_pages = vitals->has_slots = true;
+    vitals->pages = use_of(&ledger->pages, ledger_spare_pages(ledger));
+    vitals->slots = use_of(&ledger->slots, ledger_spare_slots(ledger));
 }
 
 int ledger_spare_pages(const Ledger *ledger) {

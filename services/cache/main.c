@@ -3,11 +3,14 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
-#include "budget.h"
 #include "checkpoint/hub_cache.h"
+#include "disk/disk.h"
+#include "ledger.h"
 #include "model/device.h"
 #include "model/load.h"
+#include "pool_kind.h"
 #include "sharing.h"
+#include "worker/budget.h"
 #include "worker/probe.h"
 #include "worker/turn.h"
 
@@ -16,6 +19,7 @@ typedef struct {
     Model model;
     Budget budget;
     Ledger *ledger;
+    Tier *tier; /* or NULL */
 } Cache;
 
 static void send_lease(void *context, uint64_t request, const Lease *lease) {
@@ -43,14 +47,26 @@ static void handle(void *context, const Message *message) {
     int count;
     const int32_t *ids = message_ids(message, &count);
     Error error;
+    ledger_set_time(cache->ledger, clock_ms());
     if (envelope->which_body == Envelope_publish_tag)
         ledger_publish(cache->ledger, envelope->request, &envelope->publish, ids, count);
+    else if (envelope->which_body == Envelope_abandon_tag)
+        ledger_abandon(cache->ledger, envelope->abandon.keep);
     else if (envelope->which_body != Envelope_acquire_tag)
         log_warning("dropped an unexpected message of type %d", envelope->which_body);
     else if (check_acquire(cache, &envelope->acquire, ids, count, &error))
         ledger_acquire(cache->ledger, envelope->request, &envelope->acquire, ids, count);
     else
         bus_send_failure(cache->service->gateway, 0, envelope->request, true, &error);
+}
+
+static void note_vitals(void *context) {
+    Cache *cache = context;
+    Hello *hello = &cache->service->hello;
+    hello->has_cache = true;
+    ledger_report(cache->ledger, &hello->cache);
+    if (cache->tier)
+        tier_report(cache->tier, &hello->cache);
 }
 
 static void log_model(const Cache *cache, const Checkpoint *checkpoint) {
@@ -63,9 +79,8 @@ static void log_model(const Cache *cache, const Checkpoint *checkpoint) {
              model->backend->name, model->backend->description);
     log_info("weights %.2f GiB (%s), KV %.2f GiB (%s, %d tokens; context %d), %d slots %.2f GiB",
              gib[POOL_WEIGHTS], format_name(checkpoint->format), gib[POOL_PAGES],
-             model->plan.kv_type == KV_FP8 ? "fp8" : "f16",
-             cache->budget.ledger.pages * PAGE_TOKENS, cache->budget.context,
-             cache->budget.ledger.slots, gib[POOL_SLOTS]);
+             model->plan.kv_type == KV_FP8 ? "fp8" : "f16", cache->budget.pages * PAGE_TOKENS,
+             cache->budget.context, cache->budget.slots, gib[POOL_SLOTS]);
 }
 
 static bool fill_pools(Cache *cache, const Checkpoint *checkpoint, Error *error) {
@@ -74,7 +89,8 @@ static bool fill_pools(Cache *cache, const Checkpoint *checkpoint, Error *error)
     Backend *backend = model->backend;
     model->plan = checkpoint->plan;
     if (!budget_plan(model, options, backend->free_bytes(backend), &cache->budget, error) ||
-        !model_create_pools(model, cache->budget.ledger.pages, cache->budget.ledger.slots, error))
+        !model_create_pools(model, cache->budget.pages, cache->budget.slots, error) ||
+        !disk_prepare(model, options, error))
         return false;
     log_model(cache, checkpoint);
     double start = clock_ms();
@@ -87,11 +103,11 @@ static bool fill_pools(Cache *cache, const Checkpoint *checkpoint, Error *error)
 
 static bool load(Cache *cache, Error *error) {
     const Options *options = &cache->service->options;
-    char *folder = checkpoint_locate(options->model, error);
+    char *folder = checkpoint_locate(options->model, options->revision, error);
     Backend *backend = folder ? device_open(options->backend, options, error) : NULL;
     Checkpoint *checkpoint = backend ? checkpoint_open(folder, backend, options, error) : NULL;
     cache->model.backend = backend;
-    bool ok = checkpoint && sharing_choose(backend, options, error) &&
+    bool ok = checkpoint && pool_kind_choose(backend, options, error) &&
               fill_pools(cache, checkpoint, error);
     checkpoint_close(checkpoint);
     free(folder);
@@ -103,15 +119,25 @@ static bool serve(Cache *cache, Error *error) {
     Sharing *sharing = sharing_open(service, &cache->model, error);
     if (!sharing)
         return false;
-    cache->ledger = ledger_new(&cache->budget.ledger, send_lease, cache);
+    LedgerConfig config = {.pages = cache->budget.pages,
+                           .slots = cache->budget.slots,
+                           .hybrid = cache->model.plan.delta_layers > 0,
+                           .reuse = service->options.prefix_cache == SWITCH_ON};
+    cache->ledger = ledger_new(&config, send_lease, cache);
+    service->before_heartbeat = note_vitals;
     ModelInfo *info = &service->hello.model;
     service->hello.has_model = true;
     snprintf(info->backend, sizeof info->backend, "%s", cache->model.backend->name);
+    snprintf(info->pci_address, sizeof info->pci_address, "%s",
+             cache->model.backend->gpu.pci_address);
     info->context = cache->budget.context;
     info->vocab_size = cache->model.plan.config.vocab;
-    bool ok = service_join(service, handle, cache, error);
+    bool ok = disk_open(service->events, cache->ledger, &cache->model, &service->options,
+                        &cache->tier, error) &&
+              service_join(service, handle, cache, error);
     if (ok)
         service_run(service);
+    tier_close(cache->tier);
     ledger_free(cache->ledger);
     sharing_close(sharing);
     turn_remove(service->options.run_dir);
@@ -121,6 +147,7 @@ static bool serve(Cache *cache, Error *error) {
 static bool run(Service *service, Error *error) {
     Cache *cache = xcalloc(1, sizeof *cache);
     cache->service = service;
+    locks_wait_for_pools(service->options.run_dir);
     bool ok = load(cache, error) && serve(cache, error);
     model_close(&cache->model);
     free(cache);

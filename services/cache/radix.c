@@ -2,10 +2,9 @@
 
 #include <math.h>
 #include <string.h>
-#include <sys/queue.h>
 
-#include "backend/batch.h"
 #include "base/memory.h"
+#include "radix_nodes.h"
 
 /* A conversation is live for this many requests for each slot. */
 enum { LIVE_REQUESTS_PER_SLOT = 2 };
@@ -13,43 +12,6 @@ enum { LIVE_REQUESTS_PER_SLOT = 2 };
 /* Eviction takes the lowest first. A conversation's turn makes as many snapshots spent as it takes
  * new ones, so it costs the others nothing, however long they pause. */
 typedef enum { RANK_SPENT, RANK_SPARE, RANK_NEEDED } Rank;
-
-typedef struct Node Node;
-
-typedef struct Snapshot {
-    Node *node;
-    int length; /* of the node's tokens that it covers, from 1 */
-    int slot;
-    Purpose purpose;
-    /* Requests, on the tree's clock. */
-    uint64_t maker;
-    uint64_t heir;      /* the one that goes on from here, and will take a later snapshot; or 0 */
-    uint64_t used_at;   /* the last to make it or start from it */
-    uint64_t wanted_at; /* the last to do that or to name it */
-    LIST_ENTRY(Snapshot) in_node, in_tree;
-} Snapshot;
-
-/* Only a full node has children. Siblings may begin alike: texts that part inside a page each have
- * their own copy of it. */
-struct Node {
-    Node *parent;
-    char *salt;             /* in a child of the root */
-    int start, count, page; /* `start` is the position of the first token */
-    int32_t tokens[PAGE_TOKENS];
-    LIST_HEAD(, Node) children;
-    LIST_HEAD(, Snapshot) snapshots;
-    LIST_ENTRY(Node) sibling;
-    TAILQ_ENTRY(Node) by_age;
-};
-
-struct Radix {
-    Stock *pages, *slots;
-    bool needs_snapshots;
-    Node root;
-    TAILQ_HEAD(, Node) by_age; /* least recently used first, and a child before its parent */
-    LIST_HEAD(, Snapshot) snapshots;
-    uint64_t clock; /* counts requests */
-};
 
 Radix *radix_new(Stock *pages, Stock *slots, bool needs_snapshots) {
     Radix *radix = xcalloc(1, sizeof *radix);
@@ -100,6 +62,8 @@ void radix_free(Radix *radix) {
 
 static void touch_path(Radix *radix, Node *node) {
     for (; node->parent; node = node->parent) {
+        node->used_ms = radix->now_ms;
+        node_forget_offers(node);
         TAILQ_REMOVE(&radix->by_age, node, by_age);
         TAILQ_INSERT_TAIL(&radix->by_age, node, by_age);
     }
@@ -315,13 +279,16 @@ static Node *leaf_to_evict(const Radix *radix) {
 }
 
 void radix_free_pages(Radix *radix, int count) {
-    while (radix->pages->free_count < count && !TAILQ_EMPTY(&radix->by_age))
-        remove_leaf(radix, leaf_to_evict(radix));
+    while (radix->pages->free_count < count && !TAILQ_EMPTY(&radix->by_age)) {
+        Node *leaf = leaf_to_evict(radix);
+        radix_offer_leaf(radix, leaf);
+        remove_leaf(radix, leaf);
+    }
 }
 
 /* The tokens that would have to be computed again without it. */
 static int tokens_saved(const Snapshot *snapshot) {
-    int position = snapshot->node->start + snapshot->length, previous = 0;
+    int position = snapshot_position(snapshot), previous = 0;
     for (const Node *node = snapshot->node; node && previous == 0; node = node->parent) {
         const Snapshot *other;
         LIST_FOREACH(other, &node->snapshots, in_node) {
@@ -356,6 +323,7 @@ bool radix_free_slot(Radix *radix, bool urgent) {
     if (!least)
         return false;
     Node *node = least->node;
+    radix_offer_snapshot(radix, least);
     remove_snapshot(radix, least);
     if (is_useless(radix, node))
         remove_leaf(radix, node);

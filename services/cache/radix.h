@@ -10,14 +10,9 @@
 
 #include "cache.pb.h"
 #include "stock.h"
+#include "transfer.h"
 
 typedef struct Radix Radix;
-
-/* Prefixes have nothing in common unless their salts are equal. */
-typedef struct {
-    const char *salt;
-    const int32_t *ids;
-} Prefix;
 
 typedef struct {
     int length;        /* reusable tokens */
@@ -69,3 +64,18 @@ bool radix_free_slot(Radix *radix, bool urgent);
 /* What would be free if all that the tree alone holds were evicted. */
 int radix_spare_pages(const Radix *radix);
 int radix_spare_slots(const Radix *radix);
+
+/* Saving. The tree offers a prefix once after each use: a dense model's whole pages, or a snapshot
+ * that a later request is likely to want. A transfer holds no references. */
+
+/* From now on, what is evicted without having been offered goes to `taker`. */
+void radix_save_evicted(Radix *radix, TransferTaker *taker, void *context);
+
+/* For the uses that follow. */
+void radix_set_time(Radix *radix, double now_ms);
+
+/* The most recently used prefix that no lease holds and that was last used by then, or NULL. */
+Transfer *radix_offer_idle(Radix *radix, double used_by_ms);
+
+/* Has everything offered again. */
+void radix_forget_offers(Radix *radix);

@@ -3,7 +3,11 @@
 #include "base/memory.h"
 
 Stock stock_new(int total) {
-    Stock stock = {total, total, xcalloc(total, sizeof(int)), xcalloc(total, sizeof(int))};
+    Stock stock = {.total = total,
+                   .free_count = total,
+                   .references = xcalloc(total, sizeof(int)),
+                   .free_items = xcalloc(total, sizeof(int)),
+                   .pins = xcalloc(total, sizeof(int))};
     for (int i = 0; i < total; i++)
         stock.free_items[i] = total - 1 - i;
     return stock;
@@ -12,6 +16,7 @@ Stock stock_new(int total) {
 void stock_free(Stock *stock) {
     free(stock->references);
     free(stock->free_items);
+    free(stock->pins);
 }
 
 int stock_take(Stock *stock) {

@@ -6,6 +6,9 @@ typedef struct {
     int total, free_count;
     int *references;
     int *free_items;
+    /* Transfers that are reading or writing each. An item may be freed and taken meanwhile, but its
+     * new holder may not write to it. */
+    int *pins;
 } Stock;
 
 Stock stock_new(int total);

@@ -1,6 +1,7 @@
 #include "decoder.h"
 
 #include "base/memory.h"
+#include "base/profile.h"
 
 enum { MARK_START = DRAFTER_MARKS, MARK_END };
 
@@ -65,17 +66,14 @@ static void issue_judgement(void *context) {
         forward_commit(&d->forward, batch, paths);
 }
 
-/* Runs the batch so far, and waits for its verdicts. Constraints cost one more wait, to learn the
- * trees' tokens; their masks are then built while the model runs. */
-static bool run_pass(Decoder *d, void (*issue_logits)(void *), Stream *const *streams, int count,
-                     Verdicts *verdicts, float *ms, Error *error) {
+/* Constraints cost one more wait, to learn the trees' tokens; their masks are then built while the
+ * model runs. */
+static bool start_logits(Decoder *d, void (*issue_logits)(void *), Stream *const *streams,
+                         int count, Error *error) {
     Backend *backend = d->model->backend;
     Batcher *batcher = &d->batcher;
-    const Batch *batch = batcher_send(batcher);
-    int32_t details[JUDGE_DETAILS];
-    judge_prepare(&d->judge, streams, count, details);
+    const Batch *batch = &batcher->batch;
     bool is_masked = judge_needs_masks(&d->judge);
-    backend->mark(backend, MARK_START);
     if (batch->has_tree) {
         batcher_perform(batcher, issue_cut, d, NULL, 0);
         if (is_masked && !backend->read(backend, batcher->rows, batch->rows,
@@ -83,17 +81,40 @@ static bool run_pass(Decoder *d, void (*issue_logits)(void *), Stream *const *st
             return false;
     }
     batcher_perform(batcher, issue_logits, d, NULL, 0);
-    if (is_masked)
+    if (is_masked) {
+        profile_begin("masks", 0);
         judge_send_masks(&d->judge,
                          &(Batch){batcher->rows, batcher->sequences, .row_count = batch->row_count,
                                   .sequence_count = count},
                          streams);
-    batcher_perform(batcher, issue_judgement, d, details, JUDGE_DETAILS);
-    backend->mark(backend, MARK_END);
-    if (!judge_fetch(&d->judge, verdicts, error))
-        return false;
-    *ms = backend->ms_between(backend, MARK_START, MARK_END);
+        profile_end();
+    }
     return true;
+}
+
+/* Runs the batch so far, and waits for its verdicts. */
+static bool run_pass(Decoder *d, void (*issue_logits)(void *), Stream *const *streams, int count,
+                     Verdicts *verdicts, float *ms, Error *error) {
+    Backend *backend = d->model->backend;
+    profile_begin("verify", 0);
+    const Batch *batch = batcher_send(&d->batcher);
+    profile_describe("%d rows of %d requests", batch->row_count, count);
+    int32_t details[JUDGE_DETAILS];
+    judge_prepare(&d->judge, streams, count, details);
+    backend->mark(backend, MARK_START);
+    bool ok = start_logits(d, issue_logits, streams, count, error);
+    profile_end();
+    if (!ok)
+        return false;
+
+    profile_begin("commit", 0);
+    batcher_perform(&d->batcher, issue_judgement, d, details, JUDGE_DETAILS);
+    backend->mark(backend, MARK_END);
+    ok = judge_fetch(&d->judge, verdicts, error);
+    profile_end();
+    if (ok)
+        *ms = backend->ms_between(backend, MARK_START, MARK_END);
+    return ok;
 }
 
 static bool add_logprobs(Decoder *d, Stream *stream, const int32_t *rows, Error *error) {
@@ -126,7 +147,10 @@ bool decoder_admit(Decoder *d, Stream *stream, Error *error) {
     batcher_add_chain(&d->batcher, &stream->ids.ids[stream_past(stream)], 1);
     Verdicts verdicts;
     float ms;
-    if (!run_pass(d, issue_first_logits, &stream, 1, &verdicts, &ms, error))
+    profile_begin("first token", stream->request);
+    bool ok = run_pass(d, issue_first_logits, &stream, 1, &verdicts, &ms, error);
+    profile_end();
+    if (!ok)
         return false;
     stream_add_tokens(stream, verdicts.chosen);
     stream->news.verify_ms = ms;
@@ -140,6 +164,7 @@ static Draftings draftings_of(const Decoder *d) {
 }
 
 bool decoder_draft(Decoder *d, Error *error) {
+    profile_begin("draft", 0);
     /* Not at admission: indexing the prompt would hold up the first token. */
     for (int s = 0; s < d->count; s++) {
         Stream *stream = d->streams[s];
@@ -148,7 +173,9 @@ bool decoder_draft(Decoder *d, Error *error) {
                          stream->job.phrases_count);
         stream->has_joined = true;
     }
-    return drafter_draft(d->drafter, draftings_of(d), error);
+    bool ok = drafter_draft(d->drafter, draftings_of(d), error);
+    profile_end();
+    return ok;
 }
 
 static bool leaves_trails(const Decoder *d) {
@@ -226,11 +253,14 @@ bool decoder_retire(Decoder *d, Stream *stream, Error *error) {
     }
     d->count = kept;
 
+    profile_begin("retire", stream->request);
     Drafting *drafting = &stream->drafting;
     if (stream->has_joined)
         drafter_leave(d->drafter, drafting);
     pay_what_is_owed(d, stream);
     model_copy_hidden(d->model, model_slot_hidden(d->model, stream->job.lease.slot),
                       hidden_row(d, drafting->before[drafting->behind - 1]));
-    return d->model->backend->finish(d->model->backend, error);
+    bool ok = d->model->backend->finish(d->model->backend, error);
+    profile_end();
+    return ok;
 }

@@ -52,6 +52,22 @@ static void cancel(Decode *decode, uint64_t request) {
     }
 }
 
+static bool abandon(void *state, uint32_t keep) {
+    Decode *decode = state;
+    for (int i = decode->waiting_count - 1; i >= 0; i--)
+        if (gateway_of(decode->waiting[i]->request) != keep)
+            stream_free(take_waiting(decode, i));
+    bool is_clear = true;
+    for (int i = 0; i < decode->decoder->count; i++) {
+        uint64_t request = decode->decoder->streams[i]->request;
+        if (gateway_of(request) != keep) {
+            cancel(decode, request);
+            is_clear = false;
+        }
+    }
+    return is_clear;
+}
+
 static void add_job(Decode *decode, const Message *message) {
     const DecodeJob *job = &message->envelope->decode_job;
     size_t id_bytes = message->payload_bytes - job->constraint_bytes;
@@ -99,6 +115,7 @@ static bool retire_ended(Decode *decode, Error *error) {
         Stream *stream = decode->decoder->streams[i];
         if (!stream->ended)
             continue;
+        death_set_requests(&stream->request, 1);
         bool ok = decoder_retire(decode->decoder, stream, error);
         if (!ok) {
             stream_free(stream);
@@ -109,20 +126,34 @@ static bool retire_ended(Decode *decode, Error *error) {
     return true;
 }
 
+static bool may_admit(const Decoder *decoder, const Stream *stream) {
+    return decoder->count == 0 ||
+           (decoder_has_room(decoder) && !stream->job.alone && !decoder->streams[0]->job.alone);
+}
+
+static bool run_round(Decoder *decoder, Error *error) {
+    uint64_t requests[MAX_BATCH];
+    for (int i = 0; i < decoder->count; i++)
+        requests[i] = decoder->streams[i]->request;
+    death_set_requests(requests, decoder->count);
+    return decoder_draft(decoder, error) && decoder_verify(decoder, error);
+}
+
 static bool step(void *state, Error *error) {
     Decode *decode = state;
     Decoder *decoder = decode->decoder;
     if (!retire_ended(decode, error))
         return false;
-    while (decode->waiting_count > 0 && decoder_has_room(decoder)) {
+    while (decode->waiting_count > 0 && may_admit(decoder, decode->waiting[0])) {
         Stream *stream = take_waiting(decode, 0);
+        death_set_requests(&stream->request, 1);
         if (!decoder_admit(decoder, stream, error))
             return false;
         send_news(decode, stream); /* the first token leaves before any drafting */
         if (!retire_ended(decode, error))
             return false;
     }
-    if (decoder->count > 0 && !(decoder_draft(decoder, error) && decoder_verify(decoder, error)))
+    if (decoder->count > 0 && !run_round(decoder, error))
         return false;
     for (int i = 0; i < decoder->count; i++)
         send_news(decode, decoder->streams[i]);
@@ -152,7 +183,7 @@ static void stop(void *state) {
 }
 
 static bool run(Service *service, Error *error) {
-    return worker_run(service, &(WorkerKind){start, handle, has_work, step, stop}, error);
+    return worker_run(service, &(WorkerKind){start, handle, has_work, step, abandon, stop}, error);
 }
 
 int main(int argc, char **argv) {

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "monitor/tally.h"
 
 /* An item of a Generated's payload. */
 typedef struct {
@@ -20,7 +21,13 @@ Answer *answer_new(Request *request, const Vocabulary *vocabulary, EventHandler 
     return answer;
 }
 
+static void end_visit(Answer *answer, Outcome outcome) {
+    visit_end(answer->request.visit, outcome, clock_ms());
+    answer->request.visit = NULL;
+}
+
 void answer_free(Answer *answer) {
+    end_visit(answer, OUTCOME_CANCELLED); /* unless it has ended otherwise */
     for (int i = 0; answer->replies && i < answer->request.choices; i++)
         reply_free(answer->replies[i]);
     free(answer->replies);
@@ -66,8 +73,7 @@ static void complete_constraint(Answer *answer, const ReplyRules *rules, const I
     json_object_object_add(constraint, "may_think", json_object_new_boolean(may_think));
     json_object_object_add(constraint, "in_reasoning",
                            json_object_new_boolean(rules->in_reasoning));
-    Span json = compact_json(constraint);
-    buffer_add(&answer->constraint, json.data, json.length);
+    text_add(&answer->constraint, compact_json(constraint));
 }
 
 void answer_begin(Answer *answer, const IdList *prompt, bool in_reasoning) {
@@ -83,12 +89,15 @@ void answer_begin(Answer *answer, const IdList *prompt, bool in_reasoning) {
                         .calls_enforced = json_member(request->constraint, "tools"),
                         .content_enforced = json_member(request->constraint, "schema"),
                         .stops = &request->stops};
+    rules.calls_alone = rules.content_enforced ||
+                        strcmp(json_text(request->constraint, "calls", ""), "required") == 0;
     answer->replies = xcalloc((size_t)request->choices, sizeof *answer->replies);
     for (int i = 0; i < request->choices; i++)
         answer->replies[i] = reply_new(&rules);
     if (request->constraint)
         complete_constraint(answer, &rules, prompt);
     answer->usage.prompt_tokens = (int)prompt->count;
+    visit_note_prompt(request->visit, &answer->usage, request->choices, clock_ms());
     emit(answer, (Event){.kind = EVENT_ACCEPTED, .usage = &answer->usage});
 }
 
@@ -97,6 +106,7 @@ void answer_note_lease(Answer *answer, const Lease *lease) {
         return;
     answer->usage.cached_tokens = lease->cached;
     answer->leased_at = clock_ms();
+    visit_note_lease(answer->request.visit, &answer->usage, answer->leased_at);
 }
 
 /* Tokens */
@@ -153,6 +163,7 @@ bool answer_take(Answer *answer, int choice, const Generated *generated, Span lo
             *end++ = (TokenOdds){vocabulary_spelling(vocabulary, score->id), score->logprob};
         taken.tokens++;
     }
+    visit_note_tokens(answer->request.visit, &answer->usage, clock_ms());
     emit_pieces(answer, choice, &pieces, taken);
     return goes_on;
 }
@@ -187,8 +198,10 @@ void answer_finish(Answer *answer, int choice, bool cut) {
     Finish reason = cut && !by_rule          ? FINISH_LENGTH
                     : reply_has_calls(reply) ? FINISH_CALLS
                                              : FINISH_STOP;
-    if (last)
+    if (last) {
         log_usage(answer, outcomes[reason]);
+        end_visit(answer, (Outcome)reason);
+    }
     emit(answer, (Event){.kind = EVENT_FINISHED,
                          .choice = choice,
                          .finish = reason,
@@ -205,5 +218,6 @@ void answer_fail(Answer *answer, const Fault *fault) {
     if (!answer->failed && (fault->kind == FAULT_INTERNAL || fault->kind == FAULT_UNAVAILABLE))
         log_warning("a request failed: %s", fault->error.text);
     answer->failed = true;
+    end_visit(answer, answer->handler ? OUTCOME_ERROR : OUTCOME_CANCELLED);
     emit(answer, (Event){.kind = EVENT_FAILED, .fault = fault});
 }

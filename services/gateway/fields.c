@@ -102,24 +102,28 @@ bool field_parse(Span body, Field *root, Fault *fault) {
     return ok;
 }
 
-static PRINTF_LIKE(3, 4) Field
-    child_of(const Field *parent, json_object *value, const char *format, ...) {
-    Field child = *parent;
-    child.value = value;
-    size_t length = strlen(child.path);
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(child.path + length, sizeof child.path - length, format, arguments);
-    va_end(arguments);
-    return child;
+/* A long history makes a million of these, so it does without printf. */
+static void extend_path(Field *field, const char *text) {
+    size_t length = strlen(field->path);
+    *(char *)mempcpy(field->path + length, text, strnlen(text, sizeof field->path - 1 - length)) =
+        '\0';
 }
 
 Field field_member(const Field *object, const char *key) {
-    return child_of(object, json_member(object->value, key), "%s%s", *object->path ? "." : "", key);
+    Field member = *object;
+    member.value = json_member(object->value, key);
+    extend_path(&member, *object->path ? "." : "");
+    extend_path(&member, key);
+    return member;
 }
 
 Field field_item(const Field *array, size_t index) {
-    return child_of(array, json_object_array_get_idx(array->value, index), "[%zu]", index);
+    Field item = *array;
+    item.value = json_object_array_get_idx(array->value, index);
+    char subscript[24];
+    snprintf(subscript, sizeof subscript, "[%zu]", index);
+    extend_path(&item, subscript);
+    return item;
 }
 
 void field_format(const Field *field, FaultKind kind, const char *format, ...) {
@@ -141,8 +145,7 @@ bool field_equals(const Field *field, const char *text) {
 }
 
 Span field_text(const Field *string) {
-    return (Span){json_object_get_string(string->value),
-                  (size_t)json_object_get_string_len(string->value)};
+    return span_of_json(string->value);
 }
 
 bool field_require(const Field *field, json_type type) {
@@ -227,5 +230,35 @@ bool field_read_bits(const Field *object, const char *key, uint64_t *out) {
         *out = json_object_get_uint64(field.value);
     else
         return field_invalid(&field, "must be an integer of at most 64 bits");
+    return true;
+}
+
+bool field_allow_text(const Field *object, const char *key, Span *out) {
+    Field field = field_member(object, key);
+    *out = field_text(&field);
+    return field_allow(&field, json_type_string);
+}
+
+bool field_require_text(const Field *object, const char *key, Span *out) {
+    Field field = field_member(object, key);
+    return field_allow_text(object, key, out) && field_require(&field, json_type_string);
+}
+
+bool field_append_text(const Field *object, const char *key, Buffer *text) {
+    Span words;
+    bool ok = field_require_text(object, key, &words);
+    buffer_add(text, words.data, words.length);
+    return ok;
+}
+
+bool field_refuse_any(const Field *object, const char *const *keys, const char *reason) {
+    for (; *keys; keys++) {
+        Field field = field_member(object, *keys);
+        bool asks = field_is(&field, json_type_array) ? json_count(field.value)
+                                                      : field_is(&field, json_type_object) ||
+                                                            json_object_get_boolean(field.value);
+        if (asks)
+            return field_unsupported(&field, "is not supported: %s", reason);
+    }
     return true;
 }

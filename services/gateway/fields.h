@@ -25,7 +25,7 @@ void field_format(const Field *field, FaultKind kind, const char *format, ...) P
 
 bool field_is(const Field *field, json_type type);
 bool field_equals(const Field *field, const char *text);
-Span field_text(const Field *string);
+Span field_text(const Field *string); /* empty unless it is one */
 
 /* A fault unless it is of this type, or for field_allow() absent. */
 bool field_require(const Field *field, json_type type);
@@ -39,3 +39,13 @@ bool field_read_float(const Field *object, const char *key, double least, double
 bool field_read_int(const Field *object, const char *key, int least, int most, int *out);
 bool field_read_bits(const Field *object, const char *key, uint64_t *out); /* signed or not */
 bool field_read_count(const Field *object, const char *key, int least, int *out); /* saturates */
+
+/* A member that must be a string, or may be absent. *out is empty unless it is a string. */
+bool field_require_text(const Field *object, const char *key, Span *out);
+bool field_allow_text(const Field *object, const char *key, Span *out);
+
+/* Appends a string member. */
+bool field_append_text(const Field *object, const char *key, Buffer *text);
+
+/* Refuses the first of these members that asks for anything. `keys` ends with NULL. */
+bool field_refuse_any(const Field *object, const char *const *keys, const char *reason);

@@ -248,13 +248,18 @@ void exchange_add_header(Exchange *exchange, const char *name, const char *value
     evhttp_add_header(evhttp_request_get_output_headers(exchange->request), name, value);
 }
 
-void exchange_send_json(Exchange *exchange, int status, Span json) {
-    exchange_add_header(exchange, "Content-Type", "application/json");
+void exchange_send(Exchange *exchange, int status, const char *content_type, Span body) {
+    exchange_add_header(exchange, "Content-Type", content_type);
+    exchange_add_header(exchange, "X-Content-Type-Options", "nosniff");
     struct evhttp_request *request = conclude(exchange);
     if (evhttp_request_get_command(request) != EVHTTP_REQ_HEAD)
-        evbuffer_add(evhttp_request_get_output_buffer(request), json.data, json.length);
+        evbuffer_add(evhttp_request_get_output_buffer(request), body.data, body.length);
     const char *reason = status == 429 ? "Too Many Requests" : NULL; /* libevent knows the rest */
     evhttp_send_reply(request, status, reason, NULL);
+}
+
+void exchange_send_json(Exchange *exchange, int status, Span json) {
+    exchange_send(exchange, status, "application/json", json);
 }
 
 static void on_keep_alive(evutil_socket_t fd, short what, void *argument) {

@@ -5,7 +5,7 @@
 
 #include <event2/event.h>
 
-#include "reply/text.h"
+#include "text.h"
 
 enum { MAX_BODY_BYTES = 32 << 20 };
 
@@ -51,6 +51,7 @@ void exchange_defer(Exchange *exchange, ExchangeHook *on_leave, void *context);
 void exchange_add_header(Exchange *exchange, const char *name, const char *value);
 
 /* The whole response. */
+void exchange_send(Exchange *exchange, int status, const char *content_type, Span body);
 void exchange_send_json(Exchange *exchange, int status, Span json);
 
 /* A deferred response of server-sent events. After each second without any, `on_silence` must send

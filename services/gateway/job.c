@@ -14,15 +14,14 @@
     } while (0)
 
 static bool send_to(const Job *job, uint64_t peer, Envelope *envelope, Span payload) {
-    const Transport *transport = &job->roster->transport;
     envelope->request = job->number;
-    return transport->send(transport->context, peer, envelope, payload.data, payload.length);
+    return roster_send(job->roster, peer, envelope, payload);
 }
 
 static void hand_to(Job *job, Role role, const Member *member, Envelope *envelope, Span payload) {
     job->stage = role;
-    job->peer = member ? member->peer : 0;
-    job->undelivered = !member || !send_to(job, job->peer, envelope, payload);
+    job->peer = member && send_to(job, member->peer, envelope, payload) ? member->peer : 0;
+    job->is_cancelled = false;
 }
 
 static Span leading_ids(const Job *job, size_t count) {
@@ -37,12 +36,13 @@ void job_encode(Job *job) {
         envelope.encode.context = job->roster->model.context;
     hand_to(job, ROLE_TOKENIZER, roster_first(job->roster, ROLE_TOKENIZER), &envelope,
             span_of(&request->prompt));
-    buffer_free(&request->prompt);
 }
 
 void job_acquire(Job *job, uint64_t number) {
     job->number = number;
-    job->capacity = MIN(job->max_ids, (int)job->ids.count + LEASE_REPLY_TOKENS);
+    job->is_alone = job->is_suspect;
+    job->capacity = MIN(job->max_ids,
+                        (int)job->ids.count + (job->is_alone ? TRIAL_TOKENS : LEASE_REPLY_TOKENS));
     Envelope envelope = {.which_body = Envelope_acquire_tag, .acquire.capacity = job->capacity};
     Acquire *acquire = &envelope.acquire;
     COPY_REPEATED(acquire, &job->encoded, snapshot_positions);
@@ -58,15 +58,17 @@ static Envelope prefill_envelope(const Lease *lease) {
                       .prefill_job = {.has_lease = true, .lease = *lease}};
 }
 
-void job_prefill(Job *job, const Member *worker, const Lease *lease) {
-    job->lease = *lease;
-    Envelope envelope = prefill_envelope(lease);
+void job_prefill(Job *job, const Member *worker) {
+    Envelope envelope = prefill_envelope(&job->lease);
     hand_to(job, ROLE_PREFILL, worker, &envelope, leading_ids(job, job->ids.count));
 }
 
-void job_change_lease(const Job *job, const Lease *lease) {
+void job_change_lease(Job *job, const Lease *lease) {
+    if (job->stage != ROLE_PREFILL)
+        return;
+    job->lease = *lease;
     Envelope envelope = prefill_envelope(lease);
-    if (job->stage == ROLE_PREFILL)
+    if (job->peer)
         send_to(job, job->peer, &envelope, (Span){0});
 }
 
@@ -84,7 +86,8 @@ void job_decode(Job *job, const Member *worker) {
                        .sampling = request->sampling,
                        .constraint_bytes = (int32_t)answer->constraint.length,
                        .logprobs = request->logprobs,
-                       .top_logprobs = request->top_logprobs},
+                       .top_logprobs = request->top_logprobs,
+                       .alone = job->is_alone},
     };
     DecodeJob *decode = &envelope.decode_job;
     if (job->choice)
@@ -113,9 +116,14 @@ void job_release(Job *job, int computed, bool slot_is_current) {
                 (Publish){.release = true, .slot_is_current = slot_is_current && computed > 0});
 }
 
+void job_cancel(Job *job) {
+    if (!job->is_cancelled)
+        job->is_cancelled =
+            send_to(job, job->peer, &(Envelope){.which_body = Envelope_cancel_tag}, (Span){0});
+}
+
 void job_stop_worker(Job *job) {
-    if (!job->stopping)
-        send_to(job, job->peer, &(Envelope){.which_body = Envelope_cancel_tag}, (Span){0});
+    job_cancel(job);
     job->stopping = true;
 }
 

@@ -1,5 +1,5 @@
 /* One choice of a request on its way through the services, and the messages that it sends them.
- * When a service is missing or can't be reached, the job is marked `undelivered`. */
+ * When a service is missing or can't be reached, the job waits with no `peer`. */
 #pragma once
 
 #include "answer.h"
@@ -8,6 +8,9 @@
 /* So that no request reserves a whole context that it won't use. */
 enum { LEASE_REPLY_TOKENS = 2048 };
 
+/* A suspect runs alone for so many tokens, by which time a fault of its own has come again. */
+enum { TRIAL_TOKENS = 64 };
+
 typedef struct Job Job;
 
 struct Job {
@@ -15,14 +18,18 @@ struct Job {
     const Roster *roster;
     Answer *answer; /* shared by the request's choices */
     int choice;
+    uint64_t serial; /* the request's, in the order of arrival */
 
     uint64_t number; /* fresh for each lease, so that late messages about an old one miss */
     Role stage;      /* the role of the service whose answer it awaits */
     uint64_t peer;   /* that service */
-    bool undelivered;
-    uint64_t cache; /* the one that was asked for the lease; 0 when there is none to release */
+    uint64_t cache;  /* the one that was asked for the lease; 0 when there is none to release */
     Lease lease;
-    int resumes;
+    bool is_cancelled; /* its peer has been sent Cancel */
+
+    int faults;      /* of services that were working on its request alone */
+    bool is_suspect; /* it was at work in a service that faulted */
+    bool is_alone;   /* under this lease, for that reason */
 
     Encoded encoded;
     IdList ids;    /* the prompt, then every token generated */
@@ -34,11 +41,11 @@ struct Job {
 /* The stages, in order. A worker may be NULL. */
 void job_encode(Job *job);
 void job_acquire(Job *job, uint64_t number);
-void job_prefill(Job *job, const Member *worker, const Lease *lease);
+void job_prefill(Job *job, const Member *worker);
 void job_decode(Job *job, const Member *worker);
 
 /* Another request waits for a snapshot that the lease did not have at first. */
-void job_change_lease(const Job *job, const Lease *lease);
+void job_change_lease(Job *job, const Lease *lease);
 
 void job_publish(Job *job, int computed, Publish how);
 
@@ -46,9 +53,11 @@ void job_publish(Job *job, int computed, Publish how);
 void job_release(Job *job, int computed, bool slot_is_current);
 
 static inline bool job_is_at_worker(const Job *job) {
-    return job->stage == ROLE_PREFILL || job->stage == ROLE_DECODE;
+    return role_is_worker(job->stage) && job->peer;
 }
 
+/* Asks the worker to give the job back. The second also ends the reply. */
+void job_cancel(Job *job);
 void job_stop_worker(Job *job);
 
 bool job_ends_at_stop_token(const Job *job);

@@ -3,7 +3,7 @@
 #include "openai/openai.h"
 #include "routes.h"
 
-enum { CHECK_MS = 100 };
+enum { CHECKS_A_TIDYING = 100 };
 
 typedef struct {
     Service *service;
@@ -11,6 +11,7 @@ typedef struct {
     Roster roster;
     Api api;
     bool has_shown_defaults;
+    unsigned checks;
 } Gateway;
 
 static bool send_message(void *context, uint64_t peer, const Envelope *envelope,
@@ -18,8 +19,25 @@ static bool send_message(void *context, uint64_t peer, const Envelope *envelope,
     return bus_send(((Gateway *)context)->bus, peer, envelope, payload, bytes);
 }
 
-static bool is_alive(void *context, Role role, uint64_t peer) {
-    return service_is_alive(((Gateway *)context)->service->options.run_dir, role, peer);
+static const char *run_dir_of(const Gateway *gateway) {
+    return gateway->service->options.run_dir;
+}
+
+static Holder look(void *gateway, Role role, uint64_t peer) {
+    return locks_look(run_dir_of(gateway), role, peer);
+}
+
+static Holder *list(void *gateway, int *count) {
+    return locks_list(run_dir_of(gateway), count);
+}
+
+/* `coppice serve` knows more of it, and writes the report where there is one. */
+static void note_kill(void *gateway, const Holder *victim) {
+    Record record = victim->record;
+    if (!locks_is_supervised(run_dir_of(gateway)))
+        death_record(&(Mortal){run_dir_of(gateway), role_name(victim->role), record.boot_id,
+                               record.pid, &record.note},
+                     "killed: by another process, or by the kernel for want of memory");
 }
 
 static void show_defaults(const Api *api) {
@@ -36,16 +54,28 @@ static void show_defaults(const Api *api) {
 static void on_message(void *context, const Message *message) {
     Gateway *gateway = context;
     const Roster *roster = &gateway->roster;
+    death_set_requests(&message->envelope->request, message->envelope->request != 0);
     scheduler_receive(gateway->api.scheduler, message);
+    death_set_requests(NULL, 0);
     if (!gateway->has_shown_defaults && roster->vocabulary.offsets && roster->model.context) {
         show_defaults(&gateway->api);
         gateway->has_shown_defaults = true;
     }
 }
 
-static void on_check(evutil_socket_t fd, short what, void *scheduler) {
+static void on_check(evutil_socket_t fd, short what, void *argument) {
     (void)fd, (void)what;
-    scheduler_check(scheduler);
+    Gateway *gateway = argument;
+    Service *service = gateway->service;
+    if (service->hello.leaving && !gateway->roster.draining &&
+        !scheduler_is_idle(gateway->api.scheduler))
+        log_info("finishing the running requests, for up to %d s", service->options.drain_timeout);
+    gateway->roster.draining = service->hello.leaving;
+    scheduler_check(gateway->api.scheduler);
+    if (gateway->checks++ % CHECKS_A_TIDYING == 0)
+        locks_tidy(run_dir_of(gateway));
+    if (gateway->roster.draining && scheduler_is_idle(gateway->api.scheduler))
+        service_stop(service);
 }
 
 static bool serve(Service *service, const json_object *presets, Error *error) {
@@ -61,15 +91,21 @@ static bool serve(Service *service, const json_object *presets, Error *error) {
     if (!http_is_private(http) && !options->api_key)
         log_warning("anyone who can reach %s may use this server; set --api-key", options->host);
 
-    roster_init(&gateway.roster, &(Transport){send_message, is_alive, &gateway}, options);
+    roster_init(&gateway.roster, &(Transport){send_message, look, list, note_kill, &gateway},
+                options);
     Scheduler *scheduler = scheduler_new(&gateway.roster);
-    gateway.api = (Api){options, &gateway.roster, scheduler, time(NULL), presets};
+    gateway.api = (Api){.options = options,
+                        .roster = &gateway.roster,
+                        .scheduler = scheduler,
+                        .started = time(NULL),
+                        .presets = presets};
+    routes_open(&gateway.api, service->events);
     BusConfig config = {service->events, options->run_dir, role_name(ROLE_GATEWAY), on_message,
                         &gateway};
     gateway.bus = bus_listen(&config, error);
     bool ok = gateway.bus;
     if (ok) {
-        struct event *check = event_new(service->events, -1, EV_PERSIST, on_check, scheduler);
+        struct event *check = event_new(service->events, -1, EV_PERSIST, on_check, &gateway);
         REQUIRE(check && event_add(check, &(struct timeval){.tv_usec = CHECK_MS * 1000L}) == 0);
         service_run(service);
         event_free(check);
@@ -80,6 +116,7 @@ static bool serve(Service *service, const json_object *presets, Error *error) {
 
     http_close(http); /* which cancels any request that came in that turn */
     scheduler_free(scheduler);
+    routes_close(&gateway.api);
     bus_close(gateway.bus);
     roster_free(&gateway.roster);
     return ok;

@@ -14,14 +14,6 @@ void request_free(Request *request) {
     *request = (Request){0};
 }
 
-Span compact_json(json_object *value) {
-    Span json;
-    json.data =
-        json_object_to_json_string_length(value, JSON_C_TO_STRING_NOSLASHESCAPE, &json.length);
-    REQUIRE(json.data);
-    return json;
-}
-
 void fault_format(Fault *fault, FaultKind kind, const char *format, ...) {
     fault->kind = kind;
     fault->field[0] = '\0';

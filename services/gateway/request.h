@@ -13,6 +13,8 @@ typedef enum {
     PROMPT_IDS,
 } PromptKind;
 
+typedef struct Visit Visit;
+
 typedef struct {
     PromptKind kind;
     Buffer prompt;
@@ -32,13 +34,12 @@ typedef struct {
      * NULL when nothing is enforced. */
     json_object *constraint;
     Buffer salt; /* requests share cached prefixes only when their salts are equal */
+
+    Visit *visit; /* optional: its entry in monitor/tally.h, which its Answer ends */
 } Request;
 
 /* Frees what it holds and leaves it empty. */
 void request_free(Request *request);
-
-/* Valid until `value` is written again or released. */
-Span compact_json(json_object *value);
 
 /* What a request may ask of the model that is loaded. */
 typedef struct {
@@ -61,6 +62,8 @@ typedef enum {
     FAULT_INTERNAL,
     FAULT_UNAVAILABLE,
 } FaultKind;
+
+enum { FAULT_KIND_COUNT = FAULT_UNAVAILABLE + 1 };
 
 /* Why a request was not served. */
 typedef struct {

@@ -2,16 +2,19 @@
 
 #include <string.h>
 
+#include "base/clock.h"
 #include "base/memory.h"
+#include "base/random.h"
 #include "base/version.h"
-#include "bus/service.h"
 
 void roster_init(Roster *roster, const Transport *transport, const Options *options) {
     *roster = (Roster){.transport = *transport,
+                       .gateway = (uint32_t)random_entropy() | 1,
                        .wanted = {[ROLE_TOKENIZER] = 1,
                                   [ROLE_CACHE] = 1,
                                   [ROLE_PREFILL] = MAX(options->prefill_workers, 1),
-                                  [ROLE_DECODE] = MAX(options->decode_workers, 1)}};
+                                  [ROLE_DECODE] = MAX(options->decode_workers, 1)},
+                       .patience_ms = options->hang_timeout * 1000};
 }
 
 void roster_free(Roster *roster) {
@@ -25,58 +28,210 @@ const Member *roster_find(const Roster *roster, uint64_t peer) {
     return NULL;
 }
 
+static Member *find(Roster *roster, uint64_t peer) {
+    return (Member *)roster_find(roster, peer);
+}
+
 const Member *roster_first(const Roster *roster, Role role) {
-    for (int i = 0; i < roster->count; i++)
-        if (member_serves(&roster->members[i], role))
-            return &roster->members[i];
-    return NULL;
+    const Member *best = NULL;
+    for (const Member *member = roster->members; member < roster->members + roster->count; member++)
+        if (member_serves(member, role) && (!best || member_fitness(member) > member_fitness(best)))
+            best = member;
+    return best;
 }
 
-/* They have mapped memory that a new cache's leases don't describe. */
-static void retire_workers(Roster *roster) {
-    for (int i = 0; i < roster->count; i++) {
-        Member *member = &roster->members[i];
-        if (member_serves(member, ROLE_PREFILL) || member_serves(member, ROLE_DECODE))
-            member->refusal = "its cache is gone";
+bool roster_send(const Roster *roster, uint64_t peer, const Envelope *envelope, Span payload) {
+    const Transport *transport = &roster->transport;
+    return transport->send(transport->context, peer, envelope, payload.data, payload.length);
+}
+
+/* Departures */
+
+static void log_departure(const Roster *roster, const Member *member, const Holder *holder) {
+    const char *role = role_name(holder->role);
+    if (holder->presence == PRESENCE_STOPPED || member->duty == DUTY_DISMISSED) {
+        log_debug("the %s service (pid %d) has stopped", role, member->hello.pid);
+        return;
     }
+    bool is_known = holder->record.pid; /* unless a successor has taken over its file */
+    log_warning("the %s service (pid %d) %s", role, member->hello.pid,
+                holder->record.note.faulted ? "has died of a fault"
+                : is_known                  ? "was killed"
+                                            : "is gone");
+    Holder victim = *holder;
+    victim.record.pid = member->hello.pid;
+    if (!holder->record.note.faulted)
+        roster->transport.note_kill(roster->transport.context, &victim);
 }
 
-void roster_sweep(Roster *roster) {
+static void note_silence(Member *member, bool is_silent) {
+    if (is_silent != member->is_silent)
+        log_write(is_silent ? LOG_WARNING : LOG_INFO, "the %s service (pid %d) is %s",
+                  role_name(member->hello.role), member->hello.pid,
+                  is_silent ? "silent" : "back at work");
+    member->is_silent = is_silent;
+}
+
+static void sweep(Roster *roster) {
     const Transport *transport = &roster->transport;
     int kept = 0;
     bool cache_died = false;
     for (int i = 0; i < roster->count; i++) {
-        const Member *member = &roster->members[i];
-        if (transport->is_alive(transport->context, member->hello.role, member->peer)) {
+        Member *member = &roster->members[i];
+        Role role = member->hello.role;
+        Holder holder = transport->look(transport->context, role, member->peer);
+        if (holder_is_alive(&holder)) {
+            note_silence(member, holder.presence == PRESENCE_SILENT);
             roster->members[kept++] = *member;
             continue;
         }
-        log_warning("the %s service (pid %d) is gone", role_name(member->hello.role),
-                    member->hello.pid);
-        cache_died |= member_serves(member, ROLE_CACHE);
+        log_departure(roster, member, &holder);
+        cache_died |= role == ROLE_CACHE;
+        /* One that left others to do its work was scaled away, or is replaced already. */
+        roster->vacancies[role] += member->duty == DUTY_ON || !roster_first(roster, role);
     }
     roster->count = kept;
-    if (cache_died)
-        retire_workers(roster);
+    /* They have mapped memory that a new cache's leases don't describe. */
+    for (int i = 0; i < roster->count && cache_died; i++)
+        if (role_is_worker(roster->members[i].hello.role) && !roster->members[i].refusal)
+            roster->members[i].refusal = "its cache is gone";
 }
 
-static void admit(Roster *roster, uint64_t peer, const Hello *hello) {
+/* What an earlier gateway left */
+
+static bool send_abandon(const Roster *roster, const Member *member) {
+    return roster_send(
+        roster, member->peer,
+        &(Envelope){.which_body = Envelope_abandon_tag, .abandon.keep = roster->gateway},
+        (Span){0});
+}
+
+/* By the locks, as a worker that is paused has not joined. */
+static bool have_workers_abandoned(const Roster *roster) {
+    int count;
+    Holder *holders = roster->transport.list(roster->transport.context, &count);
+    bool have = count >= 0;
+    for (int i = 0; i < count; i++) {
+        const Member *member = roster_find(roster, holders[i].record.boot_id);
+        if (role_is_worker(holders[i].role))
+            have &= member && (member->has_abandoned || member->refusal);
+    }
+    free(holders);
+    return have;
+}
+
+static void free_old_leases(Roster *roster) {
+    Member *cache = (Member *)roster_first(roster, ROLE_CACHE);
+    if (cache && !cache->has_abandoned && have_workers_abandoned(roster))
+        cache->has_abandoned = send_abandon(roster, cache);
+}
+
+void roster_note_abandon(Roster *roster, uint64_t peer, const Abandon *echo) {
+    Member *member = find(roster, peer);
+    if (member && echo->keep == roster->gateway)
+        member->has_abandoned = true;
+    free_old_leases(roster);
+}
+
+/* Readiness */
+
+static int count_at_work(const Roster *roster, Role role) {
+    int count = 0;
+    for (int i = 0; i < roster->count; i++)
+        count += member_serves(&roster->members[i], role) && !roster->members[i].is_silent;
+    return role == ROLE_TOKENIZER && !roster->vocabulary.offsets ? 0 : count;
+}
+
+static void note_readiness(Roster *roster) {
+    bool is_open = true, is_whole = true;
+    for (Role role = ROLE_TOKENIZER; role <= ROLE_DECODE; role++) {
+        is_open &= count_at_work(roster, role) > 0;
+        is_whole &= count_at_work(roster, role) >= roster->wanted[role];
+        if (roster_first(roster, role))
+            roster->missing_ms[role] = 0;
+    }
+    roster->has_opened |= is_open;
+    roster->has_been_whole |= is_whole;
+    for (Role role = ROLE_PREFILL; role <= ROLE_DECODE && roster->has_been_whole; role++) {
+        int wanted = roster->vacancies[role];
+        for (const Member *member = roster->members; member < roster->members + roster->count;
+             member++)
+            wanted += member_serves(member, role) && !member->hello.leaving;
+        roster->wanted[role] = MAX(wanted, 1);
+    }
+}
+
+/* It takes as long as the model needs, and the cache's own watchdog ends a load that hangs. */
+static bool is_cache_loading(const Roster *roster) {
+    if (roster_first(roster, ROLE_CACHE))
+        return false;
+    int count;
+    Holder *holders = roster->transport.list(roster->transport.context, &count);
+    bool is_loading = false;
+    for (int i = 0; i < count; i++)
+        is_loading |= holders[i].role == ROLE_CACHE && holders[i].record.phase == PHASE_STARTING;
+    free(holders);
+    return is_loading;
+}
+
+void roster_check(Roster *roster) {
+    sweep(roster);
+    free_old_leases(roster);
+    bool is_loading = is_cache_loading(roster);
+    for (Role role = ROLE_TOKENIZER; role <= ROLE_DECODE; role++)
+        if (!is_loading && !roster_has_given_up(roster, role))
+            roster->missing_ms[role] += CHECK_MS;
+    note_readiness(roster);
+}
+
+bool roster_has_given_up(const Roster *roster, Role role) {
+    return roster->missing_ms[role] > roster->patience_ms;
+}
+
+bool roster_is_ready(const Roster *roster, bool whole, Fault *fault) {
+    if (roster->draining)
+        return fault_set(fault, FAULT_UNAVAILABLE, "The server is shutting down.");
+    Buffer missing = {0};
+    for (Role role = ROLE_TOKENIZER; role <= ROLE_DECODE; role++) {
+        int needed = whole && !roster->has_been_whole ? roster->wanted[role] : 1;
+        bool is_missing = !whole && roster->has_opened ? roster_has_given_up(roster, role)
+                                                       : count_at_work(roster, role) < needed;
+        if (is_missing)
+            buffer_printf(&missing, "%s%s", missing.length ? ", " : "", role_name(role));
+    }
+    bool ready = !missing.length ||
+                 fault_set(fault, FAULT_UNAVAILABLE,
+                           "The server is not ready. It is waiting for: %s.", missing.data);
+    buffer_free(&missing);
+    return ready;
+}
+
+/* Arrivals */
+
+static Member *admit(Roster *roster, uint64_t peer, const Hello *hello) {
     const Transport *transport = &roster->transport;
-    roster_sweep(roster); /* it may be here in place of another */
+    sweep(roster); /* it may be here in place of another */
+    Holder holder = transport->look(transport->context, hello->role, peer);
     /* A heartbeat can outlive its sender. */
-    if (roster->count == MAX_MEMBERS || !transport->is_alive(transport->context, hello->role, peer))
-        return;
+    if (roster->count == MAX_MEMBERS || hello->role > _Role_MAX || !holder_is_alive(&holder))
+        return NULL;
     Member *member = &roster->members[roster->count++];
-    *member = (Member){.peer = peer, .hello = *hello};
+    *member = (Member){.peer = peer, .hello = *hello, .joined_at = clock_ms()};
     if (strcmp(hello->version, coppice_version) != 0) {
         member->refusal = "it is of another version";
         log_error("refused the %s service (pid %d): its version is %s, and the gateway's is %s",
                   role_name(hello->role), hello->pid, hello->version, coppice_version);
-        return;
+        return member;
     }
     if (hello->role == ROLE_CACHE)
         roster->model = hello->model;
-    log_debug("the %s service (pid %d) has joined", role_name(hello->role), hello->pid);
+    if (roster->vacancies[hello->role] > 0) {
+        roster->vacancies[hello->role]--;
+        roster->restarts[hello->role]++;
+    }
+    log_write(roster->has_opened ? LOG_INFO : LOG_DEBUG, "the %s service (pid %d) has joined",
+              role_name(hello->role), hello->pid);
+    return member;
 }
 
 static void share_vocabulary(Roster *roster) {
@@ -86,44 +241,35 @@ static void share_vocabulary(Roster *roster) {
             continue;
         Envelope envelope = {.which_body = Envelope_vocabulary_tag, .vocabulary = vocabulary->info};
         member->has_vocabulary =
-            roster->transport.send(roster->transport.context, member->peer, &envelope,
-                                   vocabulary->offsets, vocabulary->table_bytes);
+            roster_send(roster, member->peer, &envelope,
+                        (Span){(const char *)vocabulary->offsets, vocabulary->table_bytes});
     }
 }
 
 void roster_learn(Roster *roster, const VocabularyInfo *info, Span table) {
+    if (roster->vocabulary.offsets) /* from a second tokenizer; replies are reading the first */
+        return;
     Error error;
     if (!vocabulary_load(&roster->vocabulary, info, table, &error))
         log_error("%s", error.text);
     share_vocabulary(roster);
+    note_readiness(roster);
 }
 
-void roster_hear(Roster *roster, uint64_t peer, const Hello *hello) {
-    if (!roster_find(roster, peer))
-        admit(roster, peer, hello);
-    const Member *member = roster_find(roster, peer);
-    if (member && member_serves(member, ROLE_TOKENIZER) && !roster->vocabulary.offsets) {
-        Envelope envelope = {.which_body = Envelope_ask_vocabulary_tag};
-        roster->transport.send(roster->transport.context, peer, &envelope, NULL, 0);
-    }
+bool roster_hear(Roster *roster, uint64_t peer, const Hello *hello) {
+    Member *member = find(roster, peer);
+    bool is_news = !member || member->hello.leaving != hello->leaving;
+    if (!member && !(member = admit(roster, peer, hello)))
+        return false;
+    member->hello = *hello;
+    if (role_is_worker(hello->role) && !member->refusal && !member->has_abandoned)
+        send_abandon(roster, member);
+    if (member_serves(member, ROLE_TOKENIZER) && !roster->vocabulary.offsets)
+        roster_send(roster, member->peer, &(Envelope){.which_body = Envelope_ask_vocabulary_tag},
+                    (Span){0});
     share_vocabulary(roster);
-}
-
-bool roster_is_ready(const Roster *roster, bool whole, Fault *fault) {
-    Buffer missing = {0};
-    for (Role role = ROLE_TOKENIZER; role <= ROLE_DECODE; role++) {
-        int present = 0;
-        for (int i = 0; i < roster->count; i++)
-            present += member_serves(&roster->members[i], role);
-        if (present < (whole ? roster->wanted[role] : 1) ||
-            (role == ROLE_TOKENIZER && !roster->vocabulary.offsets))
-            buffer_printf(&missing, "%s%s", missing.length ? ", " : "", role_name(role));
-    }
-    bool ready = !missing.length ||
-                 fault_set(fault, FAULT_UNAVAILABLE,
-                           "The server is not ready. It is waiting for: %s.", missing.data);
-    buffer_free(&missing);
-    return ready;
+    note_readiness(roster);
+    return is_news;
 }
 
 Capabilities roster_capabilities(const Roster *roster) {

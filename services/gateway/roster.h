@@ -1,56 +1,101 @@
 /* The services that have joined, and what they have said of the model. */
 #pragma once
 
-#include "base/options.h"
+#include "bus/locks.h"
 #include "request.h"
 #include "vocabulary.h"
 
 enum { MAX_MEMBERS = 8 * MAX_WORKERS };
+enum { CHECK_MS = 100 }; /* between calls of roster_check(), which are the roster's clock */
 
 /* How the roster and the scheduler reach the other processes. */
 typedef struct {
     bool (*send)(void *context, uint64_t peer, const Envelope *envelope, const void *payload,
                  size_t bytes);
-    bool (*is_alive)(void *context, Role role, uint64_t peer);
+    Holder (*look)(void *context, Role role, uint64_t peer); /* as locks_look() */
+    Holder *(*list)(void *context, int *count);              /* as locks_list() */
+    void (*note_kill)(void *context, const Holder *victim);
     void *context;
 } Transport;
+
+/* A service whose Hello says `leaving` goes through these. */
+typedef enum {
+    DUTY_ON,       /* requests may need it */
+    DUTY_RELIEVED, /* it gets no new work, and hands over what it has */
+    DUTY_DISMISSED,
+} Duty;
 
 typedef struct {
     uint64_t peer; /* its boot id */
     Hello hello;
     const char *refusal; /* why it gets no work, or NULL */
     bool has_vocabulary; /* a decode worker needs it for constraints */
+    double joined_at;    /* by clock_ms() */
+    bool is_silent;      /* it holds its lock, but its pulse has stopped */
+    bool has_abandoned;  /* whatever it held for an earlier gateway */
+    Duty duty;
+    uint64_t leaves_before; /* the serial of the first request that it need not stay for */
 } Member;
 
 typedef struct {
     Transport transport;
-    int wanted[_Role_ARRAYSIZE]; /* services of each role that make the server whole */
+    uint32_t gateway;            /* the high half of this gateway's request numbers */
+    int wanted[_Role_ARRAYSIZE]; /* by the options; once whole, less or more those stopped or
+                                    started */
     Member members[MAX_MEMBERS]; /* in the order that they joined */
     int count;
-    ModelInfo model; /* from the latest cache */
+    int restarts[_Role_ARRAYSIZE]; /* services that joined in place of one that had gone */
+    int resumes;                   /* requests that went on after a service's death or silence */
+    bool draining;                 /* the server takes no new requests */
+    ModelInfo model;               /* from the latest cache */
     Vocabulary vocabulary;
+
+    /* Private. */
+    int vacancies[_Role_ARRAYSIZE], missing_ms[_Role_ARRAYSIZE], patience_ms;
+    bool has_opened;     /* there has been a service of each role */
+    bool has_been_whole; /* and all that were wanted */
 } Roster;
 
 void roster_init(Roster *roster, const Transport *transport, const Options *options);
 void roster_free(Roster *roster);
 
-void roster_hear(Roster *roster, uint64_t peer, const Hello *hello);
+/* True if the service is new, or has begun to leave. */
+bool roster_hear(Roster *roster, uint64_t peer, const Hello *hello);
 
 /* Takes the tokenizer's VocabularyInfo. */
 void roster_learn(Roster *roster, const VocabularyInfo *info, Span table);
 
-/* Forgets the services that have died. */
-void roster_sweep(Roster *roster);
+/* Takes a worker's echo. Once every worker's is in, the cache is sent Abandon too. */
+void roster_note_abandon(Roster *roster, uint64_t peer, const Abandon *echo);
 
-/* These are NULL when there is none, and valid until the next sweep. */
+/* Forgets the services that have gone, and notes those that are silent. */
+void roster_check(Roster *roster);
+
+/* False if it can't be reached. */
+bool roster_send(const Roster *roster, uint64_t peer, const Envelope *envelope, Span payload);
+
+/* These are NULL when there is none, and valid until the next check or Hello. */
 const Member *roster_find(const Roster *roster, uint64_t peer);
-const Member *roster_first(const Roster *roster, Role role);
+const Member *roster_first(const Roster *roster, Role role); /* of the fittest */
 
 static inline bool member_serves(const Member *member, Role role) {
-    return member->hello.role == role && !member->refusal;
+    return member->hello.role == role && !member->refusal && member->duty == DUTY_ON;
 }
 
-/* Whether there is a service of each role, or with `whole` all that are wanted. The fault names
+/* Work goes only to the fittest of a role. */
+typedef enum { FITNESS_SILENT, FITNESS_LEAVING, FITNESS_FULL } Fitness;
+
+static inline Fitness member_fitness(const Member *member) {
+    return member->is_silent       ? FITNESS_SILENT
+           : member->hello.leaving ? FITNESS_LEAVING
+                                   : FITNESS_FULL;
+}
+
+/* Whether a role has been missing for --hang-timeout, not counting a cache's loading. */
+bool roster_has_given_up(const Roster *roster, Role role);
+
+/* Whether a request can be taken, if only to wait for a service that is restarting; or with
+ * `whole`, whether one of each role is at work, and at first all that are wanted. The fault names
  * what is missing. */
 bool roster_is_ready(const Roster *roster, bool whole, Fault *fault);
 

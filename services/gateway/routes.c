@@ -1,14 +1,14 @@
 #include "routes.h"
 
 #include <string.h>
-#include <unistd.h>
 
 #include "anthropic/anthropic.h"
+#include "base/clock.h"
 #include "base/memory.h"
 #include "base/random.h"
-#include "base/version.h"
-#include "bus/service.h"
+#include "monitor/reports.h"
 #include "openai/openai.h"
+#include "page/page.h"
 #include "responses/responses.h"
 
 typedef struct {
@@ -16,7 +16,7 @@ typedef struct {
     const Dialect *dialect;
     RequestReader *read; /* this or `serve` */
     void (*serve)(const Api *api, Exchange *exchange);
-    bool always_open; /* with no key, and before the server is ready */
+    bool needs_no_key, needs_no_services;
 } Route;
 
 static void send_and_free(Exchange *exchange, int status, Buffer *json) {
@@ -34,10 +34,14 @@ static void send_fault(Exchange *exchange, const Dialect *dialect, const Fault *
     send_and_free(exchange, status, &json);
 }
 
+static void count_fault(const Api *api, const Fault *fault) {
+    api->monitor->tally.faults[fault->kind]++;
+}
+
 /* Routes that go through the scheduler */
 
 typedef struct {
-    Scheduler *scheduler;
+    const Api *api;
     Exchange *exchange;
     const Dialect *dialect;
     Response response;
@@ -52,7 +56,7 @@ static void free_listener(Listener *listener) {
 
 static void on_leave(void *context) {
     Listener *listener = context;
-    scheduler_cancel(listener->scheduler, listener);
+    scheduler_cancel(listener->api->scheduler, listener);
     free_listener(listener);
 }
 
@@ -71,6 +75,8 @@ static void on_event(void *context, const Event *event) {
     Listener *listener = context;
     Exchange *exchange = listener->exchange;
     bool last = event_is_last(event);
+    if (event->kind == EVENT_FAILED)
+        count_fault(listener->api, event->fault);
     if (event->kind == EVENT_ACCEPTED && listener->response.streamed) {
         exchange_begin_events(exchange, on_silence);
         listener->streaming = true;
@@ -101,10 +107,11 @@ Capabilities routes_capabilities(const Api *api) {
 }
 
 static void submit(const Api *api, Exchange *exchange, const Route *route) {
+    double arrived_at = clock_ms();
     Capabilities model = routes_capabilities(api);
     Listener *listener = xmalloc(sizeof *listener);
     *listener = (Listener){
-        .scheduler = api->scheduler,
+        .api = api,
         .exchange = exchange,
         .dialect = route->dialect,
         .response = {.model = api->options->model, .id = random_entropy(), .created = time(NULL)}};
@@ -115,9 +122,13 @@ static void submit(const Api *api, Exchange *exchange, const Route *route) {
               route->read(&body, &model, &request, &listener->response);
     json_object_put(body.value);
     if (ok) {
+        if (!request.encode_only)
+            request.visit =
+                visit_begin(&api->monitor->tally, route->path, listener->response.id, arrived_at);
         exchange_defer(exchange, on_leave, listener);
         scheduler_submit(api->scheduler, &request, on_event, listener);
     } else {
+        count_fault(api, &fault);
         send_fault(exchange, route->dialect, &fault);
         free_listener(listener);
     }
@@ -132,37 +143,41 @@ static void serve_models(const Api *api, Exchange *exchange) {
     send_and_free(exchange, 200, &json);
 }
 
-static void write_service(Role role, int pid, const char *version, const char *refusal,
-                          Buffer *out) {
-    buffer_printf(out, "{\"role\":\"%s\",\"pid\":%d,\"version\":", role_name(role), pid);
-    text_add_quoted(out, span_of_text(version));
-    if (refusal)
-        buffer_printf(out, ",\"refused\":\"%s\"", refusal);
-    buffer_add_byte(out, '}');
+static void serve_health(const Api *api, Exchange *exchange) {
+    Buffer json = {0};
+    bool ready = monitor_write_health(api->monitor, &json);
+    send_and_free(exchange, ready ? 200 : 503, &json);
 }
 
-static void serve_health(const Api *api, Exchange *exchange) {
-    const Roster *roster = api->roster;
-    Fault fault;
-    bool ready = roster_is_ready(roster, true, &fault);
+static void serve_status(const Api *api, Exchange *exchange) {
     Buffer json = {0};
-    buffer_printf(&json, "{\"status\":\"%s\",\"version\":\"%s\",\"backend\":",
-                  ready ? "ok" : "unavailable", coppice_version);
-    if (*roster->model.backend)
-        text_add_quoted(&json, span_of_text(roster->model.backend));
-    else
-        buffer_add_text(&json, "null");
-    if (!ready)
-        buffer_printf(&json, ",\"detail\":\"%s\"", fault.error.text);
-    buffer_add_text(&json, ",\"services\":[");
-    write_service(ROLE_GATEWAY, getpid(), coppice_version, NULL, &json);
-    for (int i = 0; i < roster->count; i++) {
-        const Hello *hello = &roster->members[i].hello;
-        buffer_add_byte(&json, ',');
-        write_service(hello->role, hello->pid, hello->version, roster->members[i].refusal, &json);
-    }
-    buffer_add_text(&json, "]}");
-    send_and_free(exchange, ready ? 200 : 503, &json);
+    monitor_write_status(api->monitor, &json);
+    exchange_add_header(exchange, "Cache-Control", "no-store");
+    send_and_free(exchange, 200, &json);
+}
+
+static void serve_metrics(const Api *api, Exchange *exchange) {
+    Buffer text = {0};
+    monitor_write_metrics(api->monitor, &text);
+    exchange_send(exchange, 200, "text/plain; version=0.0.4; charset=utf-8", span_of(&text));
+    buffer_free(&text);
+}
+
+static void serve_page(const Api *api, Exchange *exchange) {
+    (void)api;
+    page_send(exchange, 200);
+}
+
+/* A browser can't send a key for the address that is typed in. So that refusal's body is the page,
+ * which asks for the key. */
+static bool refuse_with_page(const Route *route, Exchange *exchange, const Fault *fault) {
+    const char *accepted = exchange_header(exchange, "Accept");
+    if (fault->kind != FAULT_KEY || !route || route->serve != serve_page || !accepted ||
+        !strstr(accepted, "text/html"))
+        return false;
+    exchange_add_header(exchange, "WWW-Authenticate", "Bearer");
+    page_send(exchange, 401);
+    return true;
 }
 
 /* Dispatch */
@@ -176,7 +191,11 @@ static const Route routes[] = {
     {"POST", "/v1/messages/count_tokens", &anthropic_dialect, .read = anthropic_read_count},
     {"POST", "/tokenize", &openai_dialect, .read = openai_read_tokenize},
     {"GET", "/v1/models", &openai_dialect, .serve = serve_models},
-    {"GET", "/health", &openai_dialect, .serve = serve_health, .always_open = true},
+    {"GET", "/health", &openai_dialect, .serve = serve_health, .needs_no_key = true,
+     .needs_no_services = true},
+    {"GET", "/metrics", &openai_dialect, .serve = serve_metrics, .needs_no_services = true},
+    {"GET", "/status", &openai_dialect, .serve = serve_status, .needs_no_services = true},
+    {"GET", "/", &openai_dialect, .serve = serve_page, .needs_no_services = true},
 };
 
 /* That of the route at `path`, or else of one above it. */
@@ -219,7 +238,7 @@ void routes_write_too_large(const char *path, Buffer *json) {
 
 static bool admit(const Api *api, const Route *route, Exchange *exchange, Fault *fault) {
     const char *key = api->options->api_key;
-    if (key && !(route && route->always_open) && !has_key(exchange, key))
+    if (key && !(route && route->needs_no_key) && !has_key(exchange, key))
         return fault_set(fault, FAULT_KEY,
                          "The API key is missing or wrong. Send 'Authorization: Bearer KEY' or "
                          "'x-api-key: KEY'.");
@@ -231,7 +250,7 @@ static bool admit(const Api *api, const Route *route, Exchange *exchange, Fault 
     }
     if (exchange_body_length(exchange) > MAX_BODY_BYTES)
         return refuse_size(fault);
-    return route->always_open || roster_is_ready(api->roster, false, fault);
+    return route->needs_no_services || roster_is_ready(api->roster, false, fault);
 }
 
 void routes_handle(void *context, Exchange *exchange) {
@@ -241,10 +260,30 @@ void routes_handle(void *context, Exchange *exchange) {
         if (strcmp(routes[i].path, exchange_path(exchange)) == 0)
             route = &routes[i];
     Fault fault;
-    if (!admit(api, route, exchange, &fault))
-        send_fault(exchange, dialect_at(exchange_path(exchange)), &fault);
-    else if (route->read)
+    if (!admit(api, route, exchange, &fault)) {
+        count_fault(api, &fault);
+        if (!refuse_with_page(route, exchange, &fault))
+            send_fault(exchange, dialect_at(exchange_path(exchange)), &fault);
+    } else if (route->read) {
         submit(api, exchange, route);
-    else
+    } else {
         route->serve(api, exchange);
+    }
+}
+
+static void on_sampling(evutil_socket_t fd, short what, void *monitor) {
+    (void)fd, (void)what;
+    monitor_tick(monitor);
+}
+
+void routes_open(Api *api, struct event_base *events) {
+    api->monitor = monitor_new(api->options, api->roster);
+    api->sampling = event_new(events, -1, EV_PERSIST, on_sampling, api->monitor);
+    REQUIRE(api->sampling &&
+            event_add(api->sampling, &(struct timeval){.tv_sec = SAMPLE_MS / 1000}) == 0);
+}
+
+void routes_close(Api *api) {
+    event_free(api->sampling);
+    monitor_free(api->monitor);
 }

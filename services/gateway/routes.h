@@ -4,6 +4,7 @@
 #include <time.h>
 
 #include "http.h"
+#include "monitor/monitor.h"
 #include "scheduler.h"
 
 typedef struct {
@@ -12,7 +13,15 @@ typedef struct {
     Scheduler *scheduler;
     time_t started;
     const json_object *presets; /* --request-defaults, or NULL */
+
+    /* Private. */
+    Monitor *monitor;
+    struct event *sampling;
 } Api;
+
+/* Once the public fields are set, and before any request. */
+void routes_open(Api *api, struct event_base *events);
+void routes_close(Api *api); /* after scheduler_free(), as requests are counted until then */
 
 /* Once the vocabulary is known. */
 Capabilities routes_capabilities(const Api *api);

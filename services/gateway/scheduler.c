@@ -1,94 +1,10 @@
 #include "scheduler.h"
 
 #include "base/memory.h"
-#include "base/random.h"
-#include "bus/service.h"
-
-enum { MAX_RESUMES = 1 }; /* a request may itself be what kills its workers */
-
-struct Scheduler {
-    Roster *roster;
-    Job *jobs;   /* oldest first, so that a request's choices are neighbours */
-    int choices; /* of all the requests that have a job */
-    uint64_t last_number;
-};
+#include "recovery.h"
 
 Scheduler *scheduler_new(Roster *roster) {
-    Scheduler *scheduler = xcalloc(1, sizeof *scheduler);
-    scheduler->roster = roster;
-    scheduler->last_number = random_entropy() >> 1; /* apart from an earlier gateway's numbers */
-    return scheduler;
-}
-
-/* Ending */
-
-/* The Answer goes with the last of its jobs. */
-static void remove_job(Scheduler *scheduler, Job *job) {
-    Answer *answer = job->answer;
-    bool is_shared = job->next && job->next->answer == answer;
-    Job **link = &scheduler->jobs;
-    for (; *link != job; link = &(*link)->next)
-        is_shared |= (*link)->answer == answer;
-    *link = job->next;
-    ids_free(&job->ids);
-    free(job);
-    if (!is_shared) {
-        scheduler->choices -= answer->request.choices;
-        answer_free(answer);
-    }
-}
-
-/* The request's other choices are left for cancel_unheard(). */
-static void fail(Scheduler *scheduler, Job *job, const Fault *fault) {
-    answer_fail(job->answer, fault);
-    remove_job(scheduler, job);
-}
-
-static void finish(Scheduler *scheduler, Job *job, bool cut) {
-    answer_finish(job->answer, job->choice, cut);
-    remove_job(scheduler, job);
-}
-
-/* Ends the jobs that nobody listens to, or asks their workers to. */
-static void cancel_unheard(Scheduler *scheduler) {
-    for (Job *job = scheduler->jobs, *next; job; job = next) {
-        next = job->next;
-        if (job->answer->handler)
-            continue;
-        if (job_is_at_worker(job)) {
-            job_stop_worker(job);
-        } else {
-            job_release(job, 0, false);
-            finish(scheduler, job, true);
-        }
-    }
-}
-
-/* Choosing a worker */
-
-static int load_of(const Scheduler *scheduler, const Member *worker) {
-    int load = 0;
-    for (const Job *job = scheduler->jobs; job; job = job->next)
-        load += job->peer == worker->peer;
-    return load;
-}
-
-/* Requests in one batch share a pass over the weights, so the fullest batch with room is best.
- * Prefill workers have no batches, and like full ones are chosen by the shortest queue. */
-static const Member *choose_worker(const Scheduler *scheduler, Role role) {
-    const Roster *roster = scheduler->roster;
-    const Member *best = NULL;
-    int best_score = 0;
-    for (const Member *member = roster->members; member < roster->members + roster->count;
-         member++) {
-        if (!member_serves(member, role))
-            continue;
-        int load = load_of(scheduler, member);
-        int score = role == ROLE_DECODE && load < member->hello.max_batch ? load : -1 - load;
-        if (!best || score > best_score)
-            best = member, best_score = score;
-    }
-    return best;
+    return xmemdup(&(Queue){.roster = roster}, sizeof(Queue));
 }
 
 /* The stages, in order */
@@ -116,14 +32,14 @@ static bool check_prompt(const Job *job, const Capabilities *model, Fault *fault
 
 /* The cache has the later choices wait for the first one's prefill, and share it. */
 static void start_choices(Scheduler *scheduler, Job *job) {
-    job_acquire(job, ++scheduler->last_number);
+    job_acquire(job, queue_next_number(scheduler));
     while (job->choice + 1 < job->answer->request.choices) {
         Job *sibling = xmemdup(job, sizeof *job);
         sibling->choice++;
         sibling->ids = (IdList){0};
         ids_add(&sibling->ids, job->ids.ids, job->ids.count);
         job = job->next = sibling;
-        job_acquire(job, ++scheduler->last_number);
+        job_acquire(job, queue_next_number(scheduler));
     }
 }
 
@@ -131,13 +47,13 @@ static void on_encoded(Scheduler *scheduler, Job *job) {
     const Request *request = &job->answer->request;
     if (request->encode_only) {
         answer_give_ids(job->answer, &job->ids);
-        remove_job(scheduler, job);
+        queue_remove(scheduler, job);
         return;
     }
     Capabilities model = roster_capabilities(scheduler->roster);
     Fault fault;
     if (!check_prompt(job, &model, &fault)) {
-        fail(scheduler, job, &fault);
+        queue_fail(scheduler, job, &fault);
         return;
     }
     int length = (int)job->ids.count, room = model.context - length;
@@ -152,13 +68,13 @@ static void on_prefill_done(Scheduler *scheduler, Job *job, const PrefillDone *d
         return;
     }
     job->answer->usage.prompt_device_ms += done->device_ms;
-    if (job->stopping) {
+    if (job->stopping || done->computed < (int)job->ids.count) {
         job_release(job, done->computed, done->slot_is_current); /* kept for a retry */
-        finish(scheduler, job, true);
+        queue_finish_or_go_on(scheduler, job);
         return;
     }
     job_publish(job, done->computed, (Publish){0});
-    job_decode(job, choose_worker(scheduler, ROLE_DECODE));
+    job_decode(job, queue_choose_worker(scheduler, ROLE_DECODE));
 }
 
 static void on_generated(Scheduler *scheduler, Job *job, const Generated *generated,
@@ -171,18 +87,10 @@ static void on_generated(Scheduler *scheduler, Job *job, const Generated *genera
         Fault fault;
         fault_format(&fault, FAULT_INTERNAL, "The decode service sent malformed logprobs.");
         answer_fail(job->answer, &fault);
-        cancel_unheard(scheduler);
+        queue_cancel_unheard(scheduler);
     } else if (!answer_take(job->answer, job->choice, generated, logprobs)) {
         job_stop_worker(job);
     }
-}
-
-/* The job's lease has been released. */
-static void finish_or_go_on(Scheduler *scheduler, Job *job) {
-    if (job_is_over(job))
-        finish(scheduler, job, !job_ends_at_stop_token(job));
-    else
-        job_acquire(job, ++scheduler->last_number);
 }
 
 static void on_failure(Scheduler *scheduler, Job *job, const Failure *failure) {
@@ -194,8 +102,8 @@ static void on_failure(Scheduler *scheduler, Job *job, const Failure *failure) {
                      failure->text);
     if (job_is_at_worker(job))
         job_release(job, 0, false);
-    fail(scheduler, job, &fault);
-    cancel_unheard(scheduler);
+    queue_fail(scheduler, job, &fault);
+    queue_cancel_unheard(scheduler);
 }
 
 static void on_answer(Scheduler *scheduler, Job *job, const Message *message) {
@@ -208,10 +116,12 @@ static void on_answer(Scheduler *scheduler, Job *job, const Message *message) {
         const int32_t *ids = message_ids(message, &count);
         ids_add(&job->ids, ids, (size_t)count);
         job->encoded = envelope->encoded;
+        buffer_free(&job->answer->request.prompt);
         on_encoded(scheduler, job);
     } else if (body == Envelope_lease_tag && job->stage == ROLE_CACHE) {
         answer_note_lease(job->answer, &envelope->lease);
-        job_prefill(job, choose_worker(scheduler, ROLE_PREFILL), &envelope->lease);
+        job->lease = envelope->lease;
+        job_prefill(job, queue_choose_worker(scheduler, ROLE_PREFILL));
     } else if (body == Envelope_prefill_done_tag && job->stage == ROLE_PREFILL) {
         on_prefill_done(scheduler, job, &envelope->prefill_done);
     } else if (body == Envelope_generated_tag && job->stage == ROLE_DECODE) {
@@ -219,7 +129,8 @@ static void on_answer(Scheduler *scheduler, Job *job, const Message *message) {
                      (Span){message->payload, message->payload_bytes});
     } else if (body == Envelope_decode_done_tag && job->stage == ROLE_DECODE) {
         job_release(job, envelope->decode_done.computed, true);
-        finish_or_go_on(scheduler, job);
+        job->is_suspect &= !job->is_alone;
+        queue_finish_or_go_on(scheduler, job);
     } else {
         log_warning("the %s service sent message %d out of turn", role_name(job->stage), body);
     }
@@ -232,7 +143,8 @@ void scheduler_submit(Scheduler *scheduler, Request *request, EventHandler *hand
     Job *job = xcalloc(1, sizeof *job), **link = &scheduler->jobs;
     job->roster = scheduler->roster;
     job->answer = answer_new(request, &scheduler->roster->vocabulary, handler, listener);
-    job->number = ++scheduler->last_number;
+    job->serial = ++scheduler->requests;
+    job->number = queue_next_number(scheduler);
     while (*link)
         link = &(*link)->next;
     *link = job;
@@ -243,7 +155,7 @@ void scheduler_submit(Scheduler *scheduler, Request *request, EventHandler *hand
         Fault fault;
         fault_format(&fault, FAULT_BUSY, "The queue is full, with %d requests. Try again shortly.",
                      scheduler->choices - taken->choices);
-        fail(scheduler, job, &fault);
+        queue_fail(scheduler, job, &fault);
     } else if (taken->kind == PROMPT_IDS) {
         job->ids = taken->ids;
         taken->ids = (IdList){0};
@@ -257,14 +169,17 @@ void scheduler_cancel(Scheduler *scheduler, const void *listener) {
     for (Job *job = scheduler->jobs; job; job = job->next)
         if (job->answer->listener == listener)
             job->answer->handler = NULL, job->answer->listener = NULL;
-    cancel_unheard(scheduler);
+    queue_cancel_unheard(scheduler);
 }
 
 void scheduler_receive(Scheduler *scheduler, const Message *message) {
     Roster *roster = scheduler->roster;
     const Envelope *envelope = message->envelope;
     if (envelope->which_body == Envelope_hello_tag) {
-        roster_hear(roster, message->peer, &envelope->hello);
+        if (roster_hear(roster, message->peer, &envelope->hello))
+            recovery_review(scheduler);
+    } else if (envelope->which_body == Envelope_abandon_tag) {
+        roster_note_abandon(roster, message->peer, &envelope->abandon);
     } else if (envelope->which_body == Envelope_vocabulary_tag) {
         roster_learn(roster, &envelope->vocabulary,
                      (Span){message->payload, message->payload_bytes});
@@ -276,50 +191,36 @@ void scheduler_receive(Scheduler *scheduler, const Message *message) {
             on_answer(scheduler, job, message);
         else if (job && job->cache == message->peer && envelope->which_body == Envelope_lease_tag)
             job_change_lease(job, &envelope->lease);
-    }
-}
-
-static void fail_for_loss_of(Scheduler *scheduler, Job *job, Role role) {
-    Fault fault;
-    fault_format(&fault, FAULT_UNAVAILABLE, "The %s service stopped during this request.",
-                 role_name(role));
-    fail(scheduler, job, &fault);
-}
-
-static void check_job(Scheduler *scheduler, Job *job) {
-    const Roster *roster = scheduler->roster;
-    if (job->cache && !roster_find(roster, job->cache)) {
-        if (job_is_at_worker(job))
-            job_stop_worker(job);
-        fail_for_loss_of(scheduler, job, ROLE_CACHE);
-    } else if (job->undelivered || !roster_find(roster, job->peer)) {
-        job_release(job, 0, false);
-        if (job_is_at_worker(job) && (job_is_over(job) || (roster_first(roster, job->stage) &&
-                                                           job->resumes++ < MAX_RESUMES)))
-            finish_or_go_on(scheduler, job);
         else
-            fail_for_loss_of(scheduler, job, job->stage);
+            recovery_hear_late(scheduler, message);
     }
 }
 
 void scheduler_check(Scheduler *scheduler) {
-    roster_sweep(scheduler->roster);
-    for (Job *job = scheduler->jobs, *next; job; job = next) {
-        next = job->next;
-        check_job(scheduler, job);
-    }
-    cancel_unheard(scheduler);
+    roster_check(scheduler->roster);
+    recovery_review(scheduler);
+}
+
+bool scheduler_is_idle(const Scheduler *scheduler) {
+    return !scheduler->jobs;
 }
 
 void scheduler_fail_all(Scheduler *scheduler) {
+    Fault fault;
+    fault_format(&fault, FAULT_UNAVAILABLE, "The gateway service stopped during this request.");
     while (scheduler->jobs) {
         if (job_is_at_worker(scheduler->jobs))
-            job_stop_worker(scheduler->jobs);
-        fail_for_loss_of(scheduler, scheduler->jobs, ROLE_GATEWAY);
+            job_cancel(scheduler->jobs);
+        queue_fail(scheduler, scheduler->jobs, &fault);
     }
 }
 
+/* The next gateway ends the leases that are left. */
 void scheduler_free(Scheduler *scheduler) {
     scheduler_fail_all(scheduler);
+    for (Job *held = scheduler->held, *next; held; held = next) {
+        next = held->next;
+        free(held);
+    }
     free(scheduler);
 }

@@ -5,16 +5,16 @@
  * Each choice of a request is a Job of its own from Acquire on. Prefill's progress is published
  * too, for requests that wait to share a prefix.
  *
- * A lease has room for only so much of a reply. A longer reply, or one whose worker has died, goes
- * round again from Acquire, with the prompt and the reply so far as its ids. */
+ * A lease has room for only so much of a reply. A longer reply, or one that loses a service (see
+ * recovery.h), goes round again from Acquire, with the prompt and the reply so far as its ids. */
 #pragma once
 
 #include "bus/bus.h"
-#include "job.h"
+#include "queue.h"
 
 enum { MAX_REQUESTS = 256 }; /* running and waiting together; each choice counts as one */
 
-typedef struct Scheduler Scheduler;
+typedef Queue Scheduler;
 
 /* The roster must outlive it. */
 Scheduler *scheduler_new(Roster *roster);
@@ -30,8 +30,10 @@ void scheduler_cancel(Scheduler *scheduler, const void *listener);
 /* Any message from another service. */
 void scheduler_receive(Scheduler *scheduler, const Message *message);
 
-/* Looks for services that have died, and resumes or fails their requests. Call it on a timer. */
+/* Looks for services that are dead or silent, and moves their requests. Call it every CHECK_MS. */
 void scheduler_check(Scheduler *scheduler);
+
+bool scheduler_is_idle(const Scheduler *scheduler);
 
 /* For when the gateway stops. */
 void scheduler_fail_all(Scheduler *scheduler);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "bus.pb.h"
-#include "reply/text.h"
+#include "text.h"
 
 typedef struct {
     VocabularyInfo info;

@@ -51,6 +51,7 @@ static bool has_work(const void *state) {
 static bool step(void *state, Error *error) {
     Prefill *prefill = state;
     Job *job = jobs_next(&prefill->jobs);
+    death_set_requests(&job->request, 1);
     int start = job->prompt.computed;
     if (!prefiller_step(prefill->prefiller, &job->prompt, error))
         return false;
@@ -66,6 +67,16 @@ static bool step(void *state, Error *error) {
         end_job(prefill, job);
     else
         report(prefill, job, (PrefillDone){.computed = end, .goes_on = true});
+    return true;
+}
+
+static bool abandon(void *state, uint32_t keep) {
+    Prefill *prefill = state;
+    for (Job *job = TAILQ_FIRST(&prefill->jobs.queue), *next; job; job = next) {
+        next = TAILQ_NEXT(job, link);
+        if (gateway_of(job->request) != keep)
+            jobs_remove(&prefill->jobs, job);
+    }
     return true;
 }
 
@@ -89,7 +100,7 @@ static void stop(void *state) {
 }
 
 static bool run(Service *service, Error *error) {
-    return worker_run(service, &(WorkerKind){start, handle, has_work, step, stop}, error);
+    return worker_run(service, &(WorkerKind){start, handle, has_work, step, abandon, stop}, error);
 }
 
 int main(int argc, char **argv) {

@@ -59,7 +59,7 @@ static void log_summary(const Tokenizer *tokenizer, double load_ms) {
 
 static bool serve(Service *service, Error *error) {
     double start = clock_ms();
-    char *folder = checkpoint_locate(service->options.model, error);
+    char *folder = checkpoint_locate(service->options.model, service->options.revision, error);
     if (!folder)
         return false;
     const Options *options = &service->options;

@@ -5,24 +5,24 @@
 #include "base/file.h"
 #include "value_json.h"
 
-const char *model_path(Arena *arena, const char *folder, const char *name) {
+static const char *model_path(Arena *arena, const char *folder, const char *name) {
     size_t bytes = strlen(folder) + strlen(name) + 2;
     char *path = arena_take(arena, bytes);
     snprintf(path, bytes, "%s/%s", folder, name);
     return path;
 }
 
-bool model_read_optional(Arena *arena, const char *folder, const char *name, Value *out,
-                         Error *error) {
+static bool read_optional(Arena *arena, const char *folder, const char *name, Value *out,
+                          Error *error) {
     const char *path = model_path(arena, folder, name);
     *out = value_items(VALUE_DICT, NULL, 0);
     return !file_exists(path) || value_from_file(arena, path, out, error);
 }
 
-bool model_read_tokenizer_config(Arena *arena, const char *folder, Value *out, Error *error) {
+static bool read_tokenizer_config(Arena *arena, const char *folder, Value *out, Error *error) {
     Value map;
-    if (!model_read_optional(arena, folder, "tokenizer_config.json", out, error) ||
-        !model_read_optional(arena, folder, "special_tokens_map.json", &map, error))
+    if (!read_optional(arena, folder, "tokenizer_config.json", out, error) ||
+        !read_optional(arena, folder, "special_tokens_map.json", &map, error))
         return false;
     for (const char *const *name = special_token_names; *name; name++)
         if (dict_get(*out, *name).kind == VALUE_UNDEFINED)
@@ -31,6 +31,16 @@ bool model_read_tokenizer_config(Arena *arena, const char *folder, Value *out, E
 }
 
 /* Templates */
+
+static bool read_jinja(Arena *arena, const char *path, Text *out, Error *error) {
+    if (!text_from_file(arena, path, out, error))
+        return false;
+    /* Blank lines after the last tag are an editor's, and would end every prompt. */
+    Text trimmed = text_trim(*out, TRIM_END, is_python_space);
+    if (text_ends_with(trimmed, text_of("%}")) || text_ends_with(trimmed, text_of("#}")))
+        *out = trimmed;
+    return true;
+}
 
 /* A config's "chat_template" is the default one, or a list of named ones. */
 static bool template_in_config(Value config, const char *path, const char *name,
@@ -47,8 +57,8 @@ static bool template_in_config(Value config, const char *path, const char *name,
     return true;
 }
 
-bool model_find_template(Arena *arena, const char *folder, Value tokenizer_config, const char *name,
-                         TemplateSource *out, Error *error) {
+static bool find_template(Arena *arena, const char *folder, Value tokenizer_config,
+                          const char *name, TemplateSource *out, Error *error) {
     *out = (TemplateSource){0};
     /* As in transformers, template files replace all that the configs hold. */
     const char *path = model_path(arena, folder, "chat_template.jinja");
@@ -56,16 +66,32 @@ bool model_find_template(Arena *arena, const char *folder, Value tokenizer_confi
         if (strcmp(name, "default") != 0)
             path = model_path(arena, folder, "additional_chat_templates/tool_use.jinja");
         out->path = file_exists(path) ? path : NULL;
-        return !out->path || text_from_file(arena, path, &out->text, error);
+        return !out->path || read_jinja(arena, path, &out->text, error);
     }
     const char *file = "tokenizer_config.json";
     Value config = tokenizer_config;
     if (value_is_absent(dict_get(config, "chat_template"))) {
         file = "chat_template.json";
-        if (!model_read_optional(arena, folder, file, &config, error))
+        if (!read_optional(arena, folder, file, &config, error))
             return false;
     }
     return template_in_config(config, model_path(arena, folder, file), name, out, error);
+}
+
+bool model_read_folder(Arena *arena, const char *folder, bool with_templates, ModelText *out,
+                       Error *error) {
+    *out = (ModelText){.tokenizer.path = model_path(arena, folder, "tokenizer.json"),
+                       .generation.path = model_path(arena, folder, "generation_config.json"),
+                       .config.path = model_path(arena, folder, "config.json")};
+    if (!value_from_file(arena, out->tokenizer.path, &out->tokenizer.content, error) ||
+        !read_tokenizer_config(arena, folder, &out->tokenizer_config, error) ||
+        !read_optional(arena, folder, "generation_config.json", &out->generation.content, error) ||
+        !read_optional(arena, folder, "config.json", &out->config.content, error))
+        return false;
+    Value config = out->tokenizer_config;
+    return !with_templates ||
+           (find_template(arena, folder, config, "default", &out->plain, error) &&
+            find_template(arena, folder, config, "tool_use", &out->for_tools, error));
 }
 
 bool model_read_own_template(Arena *arena, const char *path, TemplateSource *out, Error *error) {
@@ -78,16 +104,7 @@ bool model_read_own_template(Arena *arena, const char *path, TemplateSource *out
                (out->path || error_set(error, "%s holds no chat_template", path));
     }
     out->path = path;
-    if (!text_from_file(arena, path, &out->text, error))
-        return false;
-    if (text_find(out->text, text_of("\uFFFD"), 0) >= 0 ||
-        memchr(out->text.bytes, '\0', out->text.length))
-        return error_set(error, "%s is not UTF-8 text; save it as UTF-8", path);
-    /* Blank lines after the last tag are an editor's, and would end every prompt. */
-    Text trimmed = text_trim(out->text, TRIM_END, is_python_space);
-    if (text_ends_with(trimmed, text_of("%}")) || text_ends_with(trimmed, text_of("#}")))
-        out->text = trimmed;
-    return true;
+    return read_jinja(arena, path, &out->text, error);
 }
 
 /* Generation */
@@ -142,12 +159,10 @@ static bool read_sampling(Value config, Sampling *sampling, Error *error) {
     return true;
 }
 
-bool model_read_generation(Arena *arena, const char *folder, Value tokenizer_config,
-                           const Vocabulary *vocabulary, VocabularyInfo *info, Error *error) {
-    Value generation, config, eos = special_token(tokenizer_config, "eos_token");
-    if (!model_read_optional(arena, folder, "generation_config.json", &generation, error) ||
-        !model_read_optional(arena, folder, "config.json", &config, error))
-        return false;
+bool model_read_generation(const ModelText *model, const Vocabulary *vocabulary,
+                           VocabularyInfo *info, Error *error) {
+    Value generation = model->generation.content, config = model->config.content;
+    Value eos = special_token(model->tokenizer_config, "eos_token");
     info->count = vocabulary->count;
     info->has_defaults = true;
     if (eos.kind == VALUE_STRING &&
@@ -156,10 +171,10 @@ bool model_read_generation(Arena *arena, const char *folder, Value tokenizer_con
     /* Checkpoints from before generation_config.json keep their defaults in config.json. */
     if (!add_stop_tokens(info, dict_get(generation, "eos_token_id"), error) ||
         (generation.count && !read_sampling(generation, &info->defaults, error)))
-        return error_wrap(error, "%s/generation_config.json", folder);
+        return error_wrap(error, "%s", model->generation.path);
     if (!add_stop_tokens(info, dict_get(config, "eos_token_id"), error) ||
         !add_stop_tokens(info, dict_get(dict_get(config, "text_config"), "eos_token_id"), error) ||
         (!generation.count && !read_sampling(config, &info->defaults, error)))
-        return error_wrap(error, "%s/config.json", folder);
+        return error_wrap(error, "%s", model->config.path);
     return true;
 }

@@ -1,10 +1,11 @@
 #include "tokenizer.h"
 
+#include "base/file.h"
 #include "chat/begun.h"
 #include "chat/history.h"
 #include "chat/phrases.h"
 #include "chat/snapshots.h"
-#include "model_files.h"
+#include "model_gguf.h"
 #include "value_json.h"
 
 enum { MAX_PAYLOAD_BYTES = MAX_TEXT_BYTES / 4 }; /* repairing its UTF-8 may triple it */
@@ -65,13 +66,9 @@ static bool load_template(Tokenizer *tokenizer, TemplateSource source, ChatTempl
            error_wrap(error, "the chat template in %s", source.path);
 }
 
-static bool load_model_templates(Tokenizer *tokenizer, const char *folder, Value config,
-                                 Error *error) {
-    TemplateSource plain, for_tools;
-    if (!model_find_template(&tokenizer->request, folder, config, "default", &plain, error) ||
-        !model_find_template(&tokenizer->request, folder, config, "tool_use", &for_tools, error) ||
-        !load_template(tokenizer, plain, &tokenizer->plain, error) ||
-        !load_template(tokenizer, for_tools, &tokenizer->for_tools, error))
+static bool load_model_templates(Tokenizer *tokenizer, const ModelText *model, Error *error) {
+    if (!load_template(tokenizer, model->plain, &tokenizer->plain, error) ||
+        !load_template(tokenizer, model->for_tools, &tokenizer->for_tools, error))
         return false;
     if (tokenizer->for_tools.traits.call_format == CALL_FORMAT_NONE) {
         template_free(tokenizer->for_tools.template);
@@ -89,22 +86,19 @@ static bool load_own_template(Tokenizer *tokenizer, const char *path, Error *err
     return ok || error_wrap(error, "--chat-template");
 }
 
-static bool load(Tokenizer *tokenizer, const char *folder, const char *template_file,
-                 Error *error) {
+static bool load(Tokenizer *tokenizer, const char *path, const char *template_file, Error *error) {
     Arena *arena = &tokenizer->request;
-    const char *path = model_path(arena, folder, "tokenizer.json");
-    Value file, config;
-    if (!value_from_file(arena, path, &file, error) ||
-        !model_read_tokenizer_config(arena, folder, &config, error))
+    ModelText model;
+    if (!(file_is_folder(path) ? model_read_folder(arena, path, !template_file, &model, error)
+                               : model_read_gguf(arena, path, &model, error)))
         return false;
-    tokenizer->encoder = encoder_load(file, config, error);
+    tokenizer->encoder = encoder_load(model.tokenizer.content, model.tokenizer_config, error);
     if (!tokenizer->encoder)
-        return error_wrap(error, "%s", path);
-    keep_special_tokens(tokenizer, config);
-    if (!model_read_generation(arena, folder, config, &tokenizer->encoder->vocabulary,
-                               &tokenizer->info, error) ||
+        return error_wrap(error, "%s", model.tokenizer.path);
+    keep_special_tokens(tokenizer, model.tokenizer_config);
+    if (!model_read_generation(&model, &tokenizer->encoder->vocabulary, &tokenizer->info, error) ||
         !(template_file ? load_own_template(tokenizer, template_file, error)
-                        : load_model_templates(tokenizer, folder, config, error)))
+                        : load_model_templates(tokenizer, &model, error)))
         return false;
     const Traits *tool_traits = &tokenizer_tool_template(tokenizer)->traits;
     tokenizer->info.call_format = tool_traits->call_format;
@@ -115,12 +109,12 @@ static bool load(Tokenizer *tokenizer, const char *folder, const char *template_
     return true;
 }
 
-Tokenizer *tokenizer_load(const char *folder, const char *template_file, Switch reasoning,
+Tokenizer *tokenizer_load(const char *path, const char *template_file, Switch reasoning,
                           Error *error) {
     Tokenizer *tokenizer = xcalloc(1, sizeof *tokenizer);
     tokenizer->reasoning = reasoning;
     tokenizer->phrases = memo_new(PHRASE_MEMO_BYTES);
-    if (!load(tokenizer, folder, template_file, error)) {
+    if (!load(tokenizer, path, template_file, error)) {
         tokenizer_free(tokenizer);
         return NULL;
     }

@@ -31,9 +31,10 @@ typedef struct {
     Encoded encoded;
 } Prompt;
 
-/* `template_file`, unless NULL, replaces the model's templates. `reasoning` is what enable_thinking
- * is when a request does not say. Errors name the file. */
-Tokenizer *tokenizer_load(const char *folder, const char *template_file, Switch reasoning,
+/* `path` is a model's folder or GGUF file. `template_file`, unless NULL, replaces the model's
+ * templates. `reasoning` is what enable_thinking is when a request does not say. Errors name the
+ * file. */
+Tokenizer *tokenizer_load(const char *path, const char *template_file, Switch reasoning,
                           Error *error);
 void tokenizer_free(Tokenizer *tokenizer);
 

@@ -267,11 +267,10 @@ bool value_from_spelled_json(Arena *arena, Text json, Spelling kept, Value *out,
 
 bool text_from_file(Arena *arena, const char *path, Text *out, Error *error) {
     Buffer file = {0};
-    bool ok = file_read_text(path, &file, error) &&
+    bool ok = file_read_utf8(path, &file, error) &&
               (file.length <= MAX_TEXT_BYTES || error_set(error, "%s is too large", path));
     if (ok)
-        *out = text_repaired(arena, arena_copy(arena, file.data, file.length), file.length,
-                             ORIGIN_TRUSTED);
+        *out = text_from(arena_copy(arena, file.data, file.length), file.length, ORIGIN_TRUSTED);
     buffer_free(&file);
     return ok;
 }

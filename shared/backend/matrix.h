@@ -1,19 +1,13 @@
 /* Weight matrices: y = W x, with `rows` outputs and `columns` inputs. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+#include "backend/format.h"
 
 enum {
-    NVFP4_BLOCK = 16,
-    Q8_BLOCK = 32,
     MATRIX_COLUMN_UNIT = 32, /* every matrix has a multiple of this many columns */
     MATRIX_BAND = 128,       /* rows are handed to a backend in bands of this many */
     GATE_GROUP = 16,         /* see LINEAR_SWIGLU */
 };
-
-typedef enum { FORMAT_F32, FORMAT_F16, FORMAT_BF16, FORMAT_Q8, FORMAT_NVFP4, FORMAT_FP8 } Format;
 
 /* In device memory, in a layout of the backend's choosing. */
 typedef struct {
@@ -29,6 +23,7 @@ typedef struct {
  *   Q8       int8 in -127..127                     F16 per 32 columns      code * block
  *   NVFP4    E2M1, even column in the low nibble   E4M3 (>= 0) per 16      code * block * row
  *   FP8      E4M3, never NaN                       -                       code * row
+ *   blocks   GGUF's blocks                         -                       see format.h
  *
  * The outer scale is kept per row, so that tensors with different scales can be fused. */
 typedef struct {
@@ -39,15 +34,18 @@ typedef struct {
     float *row_scales;
 } Band;
 
-size_t format_code_bytes(Format format, int columns);  /* of one row */
-size_t format_scale_bytes(Format format, int columns); /* of one row's block scales */
-bool format_has_row_scales(Format format);
-const char *format_name(Format format);
-
 /* Allocates a band's arrays, unwritten. */
 Band band_new(Format format, int rows, int columns);
 void band_free(Band *band);
 
-/* Rounds finite `values` [columns] to the nearest that the band's format holds. */
+/* Takes a row of the GGUF type that the band's format stands for, at any alignment, and sets its
+ * row scale to 1. False if a weight would not be finite. */
+bool band_put_gguf_row(Band *band, int row, const void *stored);
+
+/* Fills a row of a block format with random blocks, whose weights are about `size`. */
+void band_draw_blocks(Band *band, int row, uint64_t seed, float size);
+
+/* Rounds finite `values` [columns] to the nearest that the band's format holds. That is not a block
+ * format. */
 void band_encode_row(Band *band, int row, const float *values);
 void band_decode_row(const Band *band, int row, float *values);

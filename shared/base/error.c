@@ -22,7 +22,11 @@ void error_prepend(Error *error, const char *format, ...) {
     error_format(error, "%s: %s", context.text, cause.text);
 }
 
+const char *error_last_words;
+
 void error_abort(const char *file, int line, const char *condition) {
-    log_error("%s:%d: broken invariant: %s", file, line, condition);
+    Error cause;
+    error_format(&cause, "%s:%d: broken invariant: %s", file, line, condition);
+    log_error("%s", error_last_words = cause.text);
     abort();
 }

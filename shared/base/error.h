@@ -18,6 +18,9 @@ void error_prepend(Error *error, const char *format, ...) PRINTF_LIKE(2, 3);
 #define error_set(...) (error_format(__VA_ARGS__), false)
 #define error_wrap(...) (error_prepend(__VA_ARGS__), false)
 
+/* Why the process is aborting, for the report of its death; or NULL. */
+extern const char *error_last_words;
+
 __attribute__((noreturn)) void error_abort(const char *file, int line, const char *condition);
 
 /* An invariant, checked in every build. */

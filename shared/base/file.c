@@ -1,6 +1,8 @@
 #include "base/file.h"
 
+#include <dirent.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
@@ -8,6 +10,7 @@
 #include <unistd.h>
 
 #include "base/memory.h"
+#include "base/utf8.h"
 
 bool file_exists(const char *path) {
     return access(path, F_OK) == 0;
@@ -18,19 +21,40 @@ bool file_is_folder(const char *path) {
     return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
 }
 
-bool file_read_text(const char *path, Buffer *out, Error *error) {
+size_t file_mark_bytes(const char *text, size_t length) {
+    return length >= 3 && memcmp(text, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0;
+}
+
+static bool read_file(const char *path, bool stops_at_nul, Buffer *out, Error *error) {
     FILE *file = fopen(path, "rbe");
     if (!file)
         return error_set(error, "can't open %s: %s", path, strerror(errno));
     char block[1 << 16];
     size_t count = fread(block, 1, sizeof block, file);
-    size_t mark = count >= 3 && memcmp(block, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0;
+    size_t mark = file_mark_bytes(block, count);
     buffer_add(out, block + mark, count - mark);
-    while ((count = fread(block, 1, sizeof block, file)) > 0)
+    while (!(stops_at_nul && memchr(block, '\0', count)) &&
+           (count = fread(block, 1, sizeof block, file)) > 0)
         buffer_add(out, block, count);
     bool ok = !ferror(file) || error_set(error, "can't read %s: %s", path, strerror(errno));
     fclose(file);
     return ok;
+}
+
+bool file_read_text(const char *path, Buffer *out, Error *error) {
+    return read_file(path, false, out, error);
+}
+
+bool file_read_utf8(const char *path, Buffer *out, Error *error) {
+    if (!read_file(path, true, out, error))
+        return false;
+    const char *text = buffer_text(out);
+    size_t valid = utf8_valid_length(text, strlen(text)), line = 1;
+    if (valid == out->length)
+        return true;
+    for (size_t i = 0; i < valid; i++)
+        line += text[i] == '\n';
+    return error_set(error, "%s is not UTF-8 text; save it as UTF-8 (see line %zu)", path, line);
 }
 
 bool file_write_in(const char *folder, const char *name, const void *data, size_t bytes,
@@ -56,6 +80,29 @@ bool file_make_folders(const char *path, unsigned mode, Error *error) {
     }
     free(partial);
     return ok;
+}
+
+static int is_own_entry(const struct dirent *entry) {
+    return strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0;
+}
+
+static bool list_at(int parent, const char *path, Buffer *names) {
+    struct dirent **entries = NULL;
+    int count = scandirat(parent, path, &entries, is_own_entry, alphasort);
+    for (int i = 0; i < count; i++) {
+        names_add(names, entries[i]->d_name);
+        free(entries[i]);
+    }
+    free(entries);
+    return count >= 0;
+}
+
+bool file_list_folder(const char *path, Buffer *names) {
+    return list_at(AT_FDCWD, path, names);
+}
+
+bool file_list_open_folder(int folder, Buffer *names) {
+    return list_at(folder, ".", names);
 }
 
 char *file_beside_program(const char *relative) {

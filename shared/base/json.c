@@ -7,6 +7,8 @@
 #include "base/file.h"
 #include "base/memory.h"
 
+enum { LEAST_OBJECT_BYTES = 32, SPARE_OBJECTS = 1 << 16 };
+
 typedef struct {
     json_object *value; /* NULL after an error */
     enum json_tokener_error status;
@@ -57,18 +59,57 @@ bool json_parse(const char *text, size_t length, json_object **out, Error *error
                      json_tokener_error_desc(result.status));
 }
 
+json_object *json_parse_object(const char *text, size_t length, Error *error) {
+    size_t braces = 0;
+    for (size_t i = 0; i < length; i++)
+        braces += text[i] == '{';
+    json_object *value = NULL;
+    if (braces > length / LEAST_OBJECT_BYTES + SPARE_OBJECTS)
+        error_format(error, "it has too many JSON objects for its size");
+    else if (json_parse(text, length, &value, error) &&
+             (json_object_is_type(value, json_type_object) ||
+              error_set(error, "expected a JSON object")))
+        return value;
+    json_object_put(value);
+    return NULL;
+}
+
 json_object *json_read_object(const char *path, Error *error) {
     Buffer text = {0};
-    json_object *value = NULL;
-    bool ok = file_read_text(path, &text, error) &&
-              (json_parse(text.data, text.length, &value, error) || error_wrap(error, "%s", path));
+    json_object *object = NULL;
+    if (file_read_utf8(path, &text, error) &&
+        !(object = json_parse_object(text.data, text.length, error)))
+        error_prepend(error, "%s", path);
     buffer_free(&text);
-    if (ok && !json_object_is_type(value, json_type_object)) {
-        error_format(error, "%s: expected a JSON object", path);
-        json_object_put(value);
-        return NULL;
+    return object;
+}
+
+static bool take_line(const char *line, size_t bytes, JsonRowTaker *take, void *context,
+                      Error *error) {
+    size_t mark = file_mark_bytes(line, bytes); /* where files were joined */
+    line += mark;
+    bytes -= mark;
+    while (bytes > 0 && (line[bytes - 1] == ' ' || line[bytes - 1] == '\t'))
+        bytes--;
+    if (bytes == 0)
+        return true;
+    json_object *row = json_parse_object(line, bytes, error);
+    bool ok = row && take(context, row, error);
+    json_object_put(row);
+    return ok;
+}
+
+bool json_parse_lines(const char *text, size_t length, JsonRowTaker *take, void *context,
+                      Error *error) {
+    for (size_t start = 0, number = 1; start < length; number++) {
+        size_t end = start;
+        while (end < length && text[end] != '\n' && text[end] != '\r')
+            end++;
+        if (!take_line(text + start, end - start, take, context, error))
+            return error_wrap(error, "line %zu", number);
+        start = end + 1 + (end + 1 < length && text[end] == '\r' && text[end + 1] == '\n');
     }
-    return value;
+    return true;
 }
 
 json_object *json_member(const json_object *object, const char *key) {

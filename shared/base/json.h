@@ -10,8 +10,18 @@ enum { JSON_MAX_DEPTH = 128 };
 /* Parses one whole document. The caller releases *out with json_object_put(). */
 bool json_parse(const char *text, size_t length, json_object **out, Error *error);
 
+/* A document that must be an object; else NULL. json-c spends hundreds of bytes on each object, so
+ * a long text that is little else is refused. */
+json_object *json_parse_object(const char *text, size_t length, Error *error);
+
 /* Reads a file that holds one object. Errors name the file. */
 json_object *json_read_object(const char *path, Error *error);
+
+/* JSON Lines, each an object. Blank lines are skipped, and lines may end in LF, CRLF or CR. `take`
+ * borrows each row, and false from it is an error. Errors name the line. */
+typedef bool JsonRowTaker(void *context, json_object *row, Error *error);
+bool json_parse_lines(const char *text, size_t length, JsonRowTaker *take, void *context,
+                      Error *error);
 
 /* Members of an object. When `object` is no object, or the member is absent or of another type,
  * the result is NULL or `fallback`. */

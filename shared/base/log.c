@@ -4,6 +4,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <time.h>
+#include <unistd.h>
 
 static const char *log_name;
 static LogLevel least_level = LOG_INFO;
@@ -40,5 +41,7 @@ void log_write(LogLevel level, const char *format, ...) {
             line[length++] = (char)*c;
     }
     line[length++] = '\n';
-    fwrite(line, 1, (size_t)length, stderr); /* one write, so that processes don't interleave */
+    /* One write, so that processes don't interleave, and none of stdio's locks, for a crash. */
+    while (write(STDERR_FILENO, line, (size_t)length) < 0 && errno == EINTR)
+        continue;
 }

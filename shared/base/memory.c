@@ -10,7 +10,7 @@ enum { CACHE_LINE = 64 };
 
 static void *checked(void *memory) {
     if (!memory) {
-        log_error("out of memory");
+        log_error("%s", error_last_words = "out of memory");
         abort();
     }
     return memory;

@@ -5,6 +5,7 @@
 #include <stddef.h>
 #include <string.h>
 
+#include "base/arguments.h"
 #include "base/memory.h"
 
 typedef struct Option Option;
@@ -89,7 +90,8 @@ static bool parse_tree(const Option *option, const char *text, void *field, Erro
 #define OTHER(field, parser) parser, offsetof(Options, field), 0, 0
 
 static const Option table[] = {
-    {"model", "MODEL", NULL, TEXT(model), "a folder, or a Hugging Face name"},
+    {"model", "MODEL", NULL, TEXT(model), "a folder, a GGUF file, or a Hugging Face name"},
+    {"revision", "NAME", "main", TEXT(revision), "branch, tag or commit of a model given by name"},
     {"host", "ADDRESS", "127.0.0.1", TEXT(host), "address to listen on"},
     {"port", "N", "8080", COUNT(port, 1, 65535), "port to listen on"},
     {"api-key", "KEY", NULL, TEXT(api_key), "required of clients on every route but /health"},
@@ -115,6 +117,9 @@ static const Option table[] = {
     {"draft-tree", "auto|STEPS/TOP_K/NODES", "auto", OTHER(draft_tree, parse_tree),
      "a fixed shape for draft trees, such as 8/2/16"},
     {"prefix-cache", "on|off", "on", CHOICE(prefix_cache), "reuse prefixes across requests"},
+    {"disk-cache", "DIR", NULL, TEXT(disk_cache), "folder that keeps prefixes across restarts"},
+    {"disk-cache-size", "SIZE", "16G", OTHER(disk_cache_size, parse_size),
+     "most that the disk cache holds"},
     {"reasoning", "on|off|auto", "auto", CHOICE(reasoning),
      "thinking, where a request doesn't say; auto leaves it to the chat template"},
     {"chat-template", "FILE", NULL, TEXT(chat_template),
@@ -125,13 +130,19 @@ static const Option table[] = {
      "most tokens in one prefill pass; by default 256 on a CPU and 1024 on a GPU"},
     {"max-batch", "N", "4", COUNT(max_batch, 1, MAX_BATCH),
      "most requests in one decode worker's pass"},
+    {"drain-timeout", "SECONDS", "30", COUNT(drain_timeout, 0, 86400),
+     "how long running requests may go on after SIGTERM"},
+    {"hang-timeout", "SECONDS", "120", COUNT(hang_timeout, 1, 86400),
+     "a service that makes no progress for this long exits"},
     {"cpu-kernels", "NAME", "auto", TEXT(cpu_kernels),
-     "auto, avx512vnni, avx512, avx2 or portable"},
+     "auto, avx512vnni, avx512, avx2, i8mm, dotprod or portable"},
     {"cuda-library", "FILE", NULL, TEXT(cuda_library),
      "the CUDA backend; by default ../lib/libcoppice-cuda.so from the programs"},
     {"cuda-graphs", "on|off", "on", CHOICE(cuda_graphs), "replay decode rounds as CUDA graphs"},
     {"sharing", "auto|cuda-ipc|cuda-vmm|host", "auto", CHOICE(sharing),
      "how the services share a GPU's memory; auto takes the first that works"},
+    {"power-sensors", "auto|off|DIR", "auto", TEXT(power_sensors),
+     "where a Jetson's power rails are; auto is /sys/class/hwmon, and off spares NVML too"},
     {"log-level", "debug|info|warning|error", "info", CHOICE(log_level), "least level to log"},
 };
 
@@ -142,10 +153,9 @@ static char *variable_of(const Option *option) {
     return variable;
 }
 
-static const Option *find_option(const char *flag, size_t length) {
+static const Option *find_option(const Argument *argument) {
     for (const Option *option = table; option < table + COUNT_OF(table); option++)
-        if (length == strlen(option->name) + 2 && memcmp(flag, "--", 2) == 0 &&
-            memcmp(flag + 2, option->name, length - 2) == 0)
+        if (argument_is(argument, option->name))
             return option;
     return NULL;
 }
@@ -168,19 +178,19 @@ static bool apply(Options *options, const Option *option, const char *flag_value
 bool options_parse(Options *options, int count, char **arguments, Error *error) {
     *options = (Options){0};
     const char *values[COUNT_OF(table)] = {0};
-    for (int i = 0; i < count; i++) {
-        const char *flag = arguments[i];
-        if (strcmp(flag, "--help") == 0 || strcmp(flag, "-h") == 0) {
+    for (Arguments rest = {arguments, count}; rest.count > 0;) {
+        Argument argument = arguments_take(&rest);
+        if (argument.kind == ARGUMENT_HELP) {
             options->help = true;
             return true;
         }
-        size_t length = strcspn(flag, "=");
-        const Option *option = find_option(flag, length);
+        const Option *option = find_option(&argument);
         if (!option)
-            return error_set(error, "unknown option '%.*s'; --help lists them", (int)length, flag);
-        if (!flag[length] && i + 1 == count)
-            return error_set(error, "%s needs a value: %s", flag, option->value);
-        values[option - table] = flag[length] ? flag + length + 1 : arguments[++i];
+            return error_set(error, "unknown option '%.*s'; --help lists them",
+                             argument.name_length, argument.text);
+        if (!argument.value)
+            return error_set(error, "%s needs a value: %s", argument.text, option->value);
+        values[option - table] = argument.value;
     }
     for (size_t i = 0; i < COUNT_OF(table); i++)
         if (!apply(options, &table[i], values[i], error))

@@ -26,9 +26,10 @@ typedef struct {
  * "choose for me". */
 typedef struct {
     const char *model, *host, *run_dir, *api_key, *cuda_library, *cpu_kernels, *chat_template;
-    const char *cors_origins, *request_defaults;
+    const char *cors_origins, *request_defaults, *revision, *disk_cache, *power_sensors;
     int port, threads, context, prefill_workers, decode_workers, prefill_chunk, max_batch;
-    uint64_t memory;
+    int drain_timeout, hang_timeout; /* seconds */
+    uint64_t memory, disk_cache_size;
     BackendChoice backend;
     Quant quant;
     KvType kv_type;
@@ -41,8 +42,8 @@ typedef struct {
     bool help; /* --help was given */
 } Options;
 
-/* `arguments` are those after the program or subcommand. Takes `--name value` and `--name=value`.
- * Each flag is also written to its variable, so that child processes inherit the options. */
+/* `arguments` are those after the program or subcommand. Each flag is also written to its variable,
+ * so that child processes inherit the options. */
 bool options_parse(Options *options, int count, char **arguments, Error *error);
 
 void options_print_help(FILE *out);

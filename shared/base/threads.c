@@ -2,7 +2,6 @@
 
 #include <limits.h>
 #include <linux/futex.h>
-#include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdalign.h>
@@ -18,6 +17,8 @@
 
 /* Long enough to bridge the gaps inside a forward pass. */
 static const double SPIN_MS = 0.2;
+
+static atomic_uint jobs_done;
 
 struct Threads {
     /* The job. It changes only while no task is unfinished, so whoever holds a task may read it. */
@@ -109,17 +110,25 @@ static int usable_cores(void) {
     return (int)count;
 }
 
+bool thread_start(pthread_t *thread, void *(*body)(void *), void *argument) {
+    static const int faults[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE};
+    sigset_t blocked, previous;
+    sigfillset(&blocked);
+    for (size_t i = 0; i < COUNT_OF(faults); i++)
+        sigdelset(&blocked, faults[i]);
+    pthread_sigmask(SIG_SETMASK, &blocked, &previous);
+    bool has_started = pthread_create(thread, NULL, body, argument) == 0;
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    return has_started;
+}
+
 Threads *threads_new(int count) {
     Threads *threads = xaligned(sizeof *threads);
     *threads = (Threads){.count = count > 0 ? count : usable_cores()};
     threads->ids = xcalloc(threads->count, sizeof *threads->ids);
-    sigset_t all, previous; /* signals go to the main thread */
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
     for (int i = 1; i < threads->count; i++)
-        if (pthread_create(&threads->ids[i], NULL, work, threads) != 0)
+        if (!thread_start(&threads->ids[i], work, threads))
             threads->count = i;
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
     return threads;
 }
 
@@ -147,6 +156,11 @@ void threads_run(Threads *threads, int task_count, Task *task, void *context) {
         }
     }
     set_float_mode(mode);
+    atomic_fetch_add_explicit(&jobs_done, 1, memory_order_relaxed);
+}
+
+unsigned threads_jobs_done(void) {
+    return atomic_load_explicit(&jobs_done, memory_order_relaxed);
 }
 
 void threads_free(Threads *threads) {

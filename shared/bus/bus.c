@@ -11,6 +11,8 @@
 #include "base/buffer.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "base/random.h"
+#include "bus/spans.h"
 
 enum {
     DRAIN_LIMIT = 64, /* messages before other events get a turn */
@@ -84,7 +86,7 @@ static void drain(evutil_socket_t fd, short what, void *argument) {
     for (int i = 0; i < DRAIN_LIMIT && (get_option(bus, ZMQ_EVENTS) & ZMQ_POLLIN); i++) {
         Message message;
         if (receive_message(bus, &message))
-            bus->config.handler(bus->config.context, &message);
+            span_of_handling(&bus->config, &message);
         else
             log_warning("dropped a malformed message on %s", bus->path);
     }
@@ -133,6 +135,10 @@ Bus *bus_listen(const BusConfig *config, Error *error) {
     return open_bus(config, true, 0, error);
 }
 
+uint64_t bus_new_boot_id(void) {
+    return random_entropy() | 1; /* ZeroMQ reserves routing ids that begin with a zero byte */
+}
+
 Bus *bus_connect(const BusConfig *config, uint64_t boot_id, Error *error) {
     return open_bus(config, false, boot_id, error);
 }
@@ -147,6 +153,7 @@ static bool send_frame(Bus *bus, const void *data, size_t bytes, int flags) {
 
 bool bus_send(Bus *bus, uint64_t peer, const Envelope *envelope, const void *payload,
               size_t bytes) {
+    span_of_sending(envelope);
     pb_ostream_t stream = pb_ostream_from_buffer(bus->encoded, sizeof bus->encoded);
     REQUIRE(pb_encode(&stream, Envelope_fields, envelope));
     bool sent = (!bus->listening || send_frame(bus, &peer, sizeof peer, ZMQ_SNDMORE)) &&

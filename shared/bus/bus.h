@@ -28,6 +28,9 @@ typedef struct {
 
 Bus *bus_listen(const BusConfig *config, Error *error);
 
+/* Random, and fit to name a connecting end. */
+uint64_t bus_new_boot_id(void);
+
 /* Connects in the background, and again whenever the listener returns. */
 Bus *bus_connect(const BusConfig *config, uint64_t boot_id, Error *error);
 

@@ -1,53 +1,27 @@
 #include "bus/descriptors.h"
 
-#include <errno.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
-#include <sys/un.h>
-#include <unistd.h>
+
+#include "bus/local.h"
 
 typedef union {
     struct cmsghdr header;
     char space[CMSG_SPACE(MAX_DESCRIPTORS * sizeof(int))];
 } Control;
 
-static bool address_in(const char *run_dir, struct sockaddr_un *address) {
-    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
-    errno = ENAMETOOLONG;
-    return snprintf(address->sun_path, sizeof address->sun_path, "%s/pools.sock", run_dir) <
-           (int)sizeof address->sun_path;
-}
+static const char pools_name[] = "pools.sock";
 
 int descriptors_listen(const char *run_dir, Error *error) {
-    struct sockaddr_un address;
-    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    if (fd >= 0 && address_in(run_dir, &address)) {
-        unlink(address.sun_path);
-        if (bind(fd, (struct sockaddr *)&address, sizeof address) == 0 && listen(fd, 64) == 0)
-            return fd;
-    }
-    error_format(error, "can't open a socket in %s: %s", run_dir, strerror(errno));
-    if (fd >= 0)
-        close(fd);
-    return -1;
+    return local_listen(run_dir, pools_name, error);
 }
 
 void descriptors_unlisten(const char *run_dir, int listener) {
-    struct sockaddr_un address;
-    if (address_in(run_dir, &address))
-        unlink(address.sun_path);
-    close(listener);
+    local_unlisten(run_dir, pools_name, listener);
 }
 
 int descriptors_connect(const char *run_dir) {
-    struct sockaddr_un address;
-    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    if (fd < 0 || (address_in(run_dir, &address) &&
-                   connect(fd, (struct sockaddr *)&address, sizeof address) == 0))
-        return fd;
-    close(fd);
-    return -1;
+    return local_connect(run_dir, pools_name);
 }
 
 bool descriptors_send(int connection, const int *fds, int count) {

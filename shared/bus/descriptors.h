@@ -6,7 +6,7 @@
 
 enum { MAX_DESCRIPTORS = 4 };
 
-/* A non-blocking listening socket, or -1. It replaces one that a dead cache left. */
+/* As in bus/local.h. */
 int descriptors_listen(const char *run_dir, Error *error);
 void descriptors_unlisten(const char *run_dir, int listener);
 

@@ -144,10 +144,6 @@ bool config_parse(const json_object *root, ModelConfig *config, Error *error) {
         return error_set(
             error, "the model type \"%s\" is not supported; qwen3_5, qwen3, qwen2 and llama are",
             type);
-    if (json_member(root, "quantization_config"))
-        return error_set(error,
-                         "the checkpoint is already quantised, which is not supported; serve "
-                         "its 16-bit original, which --quant converts at load");
 
     const json_object *text = json_typed(root, "text_config", json_type_object);
     const json_object *json = text ? text : root;

@@ -1,35 +1,17 @@
 /* The tensors of a folder's model.safetensors, or of the shards that its index lists. */
 #pragma once
 
-#include "backend/matrix.h"
-#include "base/error.h"
+#include "base/buffer.h"
+#include "checkpoint/tensor.h"
 
-enum { MAX_RANK = 8 };
+#define SAFETENSORS_FILE "model.safetensors"
+#define SAFETENSORS_INDEX "model.safetensors.index.json"
 
-typedef struct {
-    char *name;
-    const char *path; /* of its file */
-    char dtype[16];
-    bool is_float; /* F32, F16 or BF16, as `format` says */
-    Format format;
-    int rank;
-    int64_t shape[MAX_RANK];
-    int fd;
-    uint64_t offset, bytes; /* within the file, which has been checked to hold them */
-} Tensor;
+/* Close it with tensors_close(). */
+TensorSet *safetensors_open(const char *folder, Error *error);
 
-typedef struct Safetensors Safetensors;
-
-Safetensors *safetensors_open(const char *folder, Error *error);
-void safetensors_close(Safetensors *files);
-
-/* NULL when absent. Valid until the files are closed. */
-const Tensor *safetensors_find(const Safetensors *files, const char *name);
-
-/* Reads `count` values of a float tensor from value `first` on. A NaN or an infinity is an error.
- * Any thread may call it. */
-bool tensor_read(const Tensor *tensor, size_t first, int count, float *values, Error *error);
-
-/* Drops the files from the page cache, which a Jetson's GPU would otherwise have to compete with.
- */
-void safetensors_forget(const Safetensors *files);
+/* Fills an empty list with the files that an index names, each once and followed by a NUL. Beside
+ * a model.safetensors that it does not name, an index is left over from before a conversion, and
+ * the list is that one file. */
+bool safetensors_list_shards(const char *index_path, bool has_single_file, Buffer *names,
+                             Error *error);

@@ -78,9 +78,9 @@ static float *queries_of(const Attention *job, int kv_head, int row) {
            ((size_t)kv_head * job->op->batch->row_count + row) * job->group * job->op->kv.head_dim;
 }
 
-/* The widening of FP8 shrinks keys and values by this. */
-static float shrink_of(const KvPool *kv) {
-    return kv->type == KV_FP8 ? E4M3_SHRINK : 1;
+/* Keys or values with this scale come out of the pool so many times too small. */
+static float shrink_of(const KvPool *kv, float scale) {
+    return kv->type == KV_FP8 ? E4M3_SHRINK * kv_scale(kv, scale) : 1;
 }
 
 typedef struct {
@@ -120,18 +120,22 @@ static void prepare_row(void *context, int r, int thread) {
                 &rotation.cosines[i]);
 
     for (int h = 0; h < kv->kv_heads; h++) {
-        float key[MAX_HEAD_DIM];
+        float key[MAX_HEAD_DIM], value[MAX_HEAD_DIM];
         uint16_t key_codes[MAX_HEAD_DIM], value_codes[MAX_HEAD_DIM];
         norm_and_rotate(job, keys + h * dim, op->k_norm, &rotation, key);
+        kernels->scale(key, 1 / kv_scale(kv, op->key_scale), NULL, kv->head_dim, key);
+        kernels->scale(values + h * dim, 1 / kv_scale(kv, op->value_scale), NULL, kv->head_dim,
+                       value);
         kernels->narrow_kv(kv->type, key, kv->head_dim, key_codes);
-        kernels->narrow_kv(kv->type, values + h * dim, kv->head_dim, value_codes);
+        kernels->narrow_kv(kv->type, value, kv->head_dim, value_codes);
         copy_entry(kv, entry_in(kv, head_block(kv, pages, op->layer, h, row->entry), row->entry),
                    (Entry){(char *)key_codes, (char *)value_codes, 1, PIECE});
     }
     for (int h = 0; op->output && h < op->heads; h++) {
         float *query = queries_of(job, h / job->group, r) + h % job->group * dim;
         norm_and_rotate(job, queries + h * job->query_size, op->q_norm, &rotation, query);
-        kernels->scale(query, shrink_of(kv) / sqrtf((float)dim), NULL, kv->head_dim, query);
+        kernels->scale(query, shrink_of(kv, op->key_scale) / sqrtf((float)dim), NULL, kv->head_dim,
+                       query);
     }
 }
 
@@ -191,12 +195,26 @@ static void place_ancestors(const Attention *job, const Unit *unit, const Row *r
     }
 }
 
+static bool sees_whole(const Attention *job, const Unit *unit, int r, int index) {
+    const Row *row = &job->op->batch->rows[unit->first_row + r];
+    return visible_length(unit->sequence, row) >= (index + 1) * SEGMENT_TOKENS;
+}
+
+/* How many of the unit's rows, from `first` on, one call of the kernel can serve. */
+static int count_alike(const Attention *job, const Unit *unit, int first, int index) {
+    int end = first + 1;
+    while (end < unit->rows &&
+           sees_whole(job, unit, end, index) == sees_whole(job, unit, first, index))
+        end++;
+    return end - first;
+}
+
 static void attend_segment(const Attention *job, const Unit *unit, int index, Private *private,
                            float *out) {
     const Sequence *sequence = unit->sequence;
     bool rows_differ = sequence->is_tree && (index + 1) * SEGMENT_TOKENS > sequence->past;
-    int rows = rows_differ ? 1 : unit->rows;
-    for (int r = 0; r < unit->rows; r += rows) {
+    for (int r = 0, rows; r < unit->rows; r += rows) {
+        rows = rows_differ ? 1 : count_alike(job, unit, r, index);
         Segment segment;
         describe_segment(job, unit, unit->first_row + r, rows, index, &segment);
         if (rows_differ)
@@ -231,8 +249,8 @@ static void write_outputs(const Attention *job, const Unit *unit, const Partial 
         size_t row = unit->first_row + q / job->group;
         size_t head = unit->kv_head * job->group + q % job->group;
         float *out = op->output + (row * op->heads + head) * dim;
-        kernels->scale(total->sums + (size_t)q * dim, shrink_of(&op->kv) / total->total[q], NULL,
-                       dim, out);
+        kernels->scale(total->sums + (size_t)q * dim,
+                       shrink_of(&op->kv, op->value_scale) / total->total[q], NULL, dim, out);
         if (op->gated)
             kernels->gate(out, op->input + row * job->input_stride + head * job->query_size + dim,
                           false, dim);

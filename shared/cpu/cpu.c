@@ -11,6 +11,8 @@ enum { ROW_TASK_FLOATS = 16384 }; /* less work than this isn't worth waking a th
 static const Kernels *const kernel_sets[] = {
 #if defined(__x86_64__)
     &kernels_avx512vnni, &kernels_avx512, &kernels_avx2,
+#elif defined(__aarch64__)
+    &kernels_i8mm, &kernels_dotprod,
 #endif
     &kernels_portable, NULL};
 

@@ -137,7 +137,7 @@ static void advance(const Delta *job, Step step, int strip, const Strip *from, S
     const StatePool *pool = job->pool;
     size_t head = strip / HEAD_STRIPS, key_width = (size_t)pool->key_heads * DELTA_DIM;
     size_t column = (size_t)strip * STRIP_COLUMNS;
-    const float *q = step.mixed + head * pool->key_heads / pool->value_heads * DELTA_DIM;
+    const float *q = step.mixed + (size_t)delta_key_head(pool, (int)head) * DELTA_DIM;
     DeltaToken token = {q, q + key_width, step.mixed + 2 * key_width + column, step.decays[head],
                         step.betas[head]};
     job->cpu->kernels->delta_step(&token, from, to, output);

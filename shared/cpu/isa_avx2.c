@@ -57,15 +57,94 @@ INLINE Words fp4_to_bytes(Words codes) {
     return (Words)_mm256_shuffle_epi8(_mm256_setr_epi8(FP4_BYTES, FP4_BYTES), (__m256i)codes);
 }
 
+INLINE Floats widen_f16(Words x) {
+    __m256i low = (__m256i)(x & 0xFFFF);
+    return _mm256_cvtph_ps(
+        _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+}
+
+INLINE Words look_up_bytes(Words x, uint64_t low, uint64_t high) {
+    __m256i table = _mm256_set_epi64x((int64_t)high, (int64_t)low, (int64_t)high, (int64_t)low);
+    return (Words)_mm256_shuffle_epi8(table, (__m256i)x);
+}
+
+INLINE Words look_up_halves(const uint16_t *table, Words x) {
+    return (Words)_mm256_i32gather_epi32((const void *)table, (__m256i)x, sizeof *table) & 0xFFFF;
+}
+
 INLINE Shorts multiply_pairs(Words weights, Ints codes) {
     return (Shorts)_mm256_maddubs_epi16((__m256i)weights, (__m256i)codes);
 }
 
-INLINE Ints add_pairs(Shorts x, int16_t factor) {
-    return (Ints)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(factor));
+INLINE Ints multiply_shorts(Shorts a, Shorts b) {
+    return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 }
 
+INLINE Ints dot_shorts(Ints start, Shorts a, Shorts b) {
+    return start + multiply_shorts(a, b);
+}
+
+INLINE UnsignedShorts high_products(UnsignedShorts a, UnsignedShorts b) {
+    return (UnsignedShorts)_mm256_mulhi_epu16((__m256i)a, (__m256i)b);
+}
+
+INLINE UnsignedShorts load_bytes(const uint8_t *from) {
+    return (UnsignedShorts)_mm256_cvtepu8_epi16(_mm_loadu_si128((const void *)from));
+}
+
+INLINE Words larger_bytes(Words a, Words b) {
+    return (Words)_mm256_max_epu8((__m256i)a, (__m256i)b);
+}
+
+INLINE Shorts round_to_shorts(Floats a, Floats b) {
+    __m256i packed = _mm256_packs_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b));
+    return (Shorts)_mm256_permute4x64_epi64(packed, _MM_SHUFFLE(3, 1, 2, 0));
+}
+
+/* 32 codes become 32 shorts: each a signed significand times a power of two that its exponent looks
+ * up. The powers are negative, because 2^15 is no short and -2^15 is. */
+INLINE void widen_codes(__m256i codes, const __m256i powers[2], __m256i *out) {
+    const __m256i bases = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(0, 0, 8, 16, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112));
+    __m256i exponents = (__m256i)((Words)codes >> 3 & LOW_NIBBLES);
+    __m256i magnitudes =
+        _mm256_sub_epi8(codes & _mm256_set1_epi8(0x7F), _mm256_shuffle_epi8(bases, exponents));
+    __m256i significands = _mm256_sign_epi8(magnitudes, codes), zero = {0};
+    __m256i low = _mm256_shuffle_epi8(powers[0], exponents);
+    __m256i high = _mm256_shuffle_epi8(powers[1], exponents);
+    _mm256_storeu_si256(out, _mm256_mulhrs_epi16(_mm256_unpacklo_epi8(zero, significands),
+                                                 _mm256_unpacklo_epi8(low, high)));
+    _mm256_storeu_si256(out + 1, _mm256_mulhrs_epi16(_mm256_unpackhi_epi8(zero, significands),
+                                                     _mm256_unpackhi_epi8(low, high)));
+}
+
+INLINE float widen_to_pairs(const uint8_t *piece, const uint8_t *next, int exponent,
+                            SegmentScratch *scratch) {
+    /* By exponent field e, the low and the high byte of -2^(15 + max(e, 1) - exponent). */
+    __m256i shifts = _mm256_broadcastsi128_si256(
+        _mm_add_epi8(_mm_setr_epi8(1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15),
+                     _mm_set1_epi8((char)(15 - exponent))));
+    const uint64_t minus_powers = 0x80C0E0F0F8FCFEFF;
+    const __m256i powers[] = {(__m256i)look_up_bytes((Words)shifts, minus_powers, 0),
+                              (__m256i)look_up_bytes((Words)shifts, UINT64_MAX, minus_powers)};
+    const __m256i spread = _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7); /* unpacking undoes it */
+    for (size_t k = 0; k < PIECE; k += 2) {
+        UNROLL for (size_t column = 0; column < PIECE; column += 32) {
+            const uint8_t *even = piece + k * PIECE + column;
+            __builtin_prefetch(next + k * PIECE + 2 * column);
+            __m256i a = _mm256_permutevar8x32_epi32((__m256i)load_words(even), spread);
+            __m256i b = _mm256_permutevar8x32_epi32((__m256i)load_words(even + PIECE), spread);
+            __m256i *out = (void *)scratch->pairs[k / 2][column];
+            widen_codes(_mm256_unpacklo_epi8(a, b), powers, out);
+            widen_codes(_mm256_unpackhi_epi8(a, b), powers, out + 2);
+        }
+    }
+    return -1;
+}
+
+#include "cpu/kernels/attention_shorts.h"
 #include "cpu/kernels/byte_pairs.h"
+#include "cpu/kernels/nvfp4_shorts.h"
 
 #include "cpu/kernels/all.h"
 

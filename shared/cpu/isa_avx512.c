@@ -9,11 +9,21 @@ INLINE Shorts multiply_pairs(Words weights, Ints codes) {
     return (Shorts)_mm512_maddubs_epi16((__m512i)weights, (__m512i)codes);
 }
 
-INLINE Ints add_pairs(Shorts x, int16_t factor) {
-    return (Ints)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(factor));
+INLINE Ints multiply_shorts(Shorts a, Shorts b) {
+    return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 }
 
+INLINE UnsignedShorts high_products(UnsignedShorts a, UnsignedShorts b) {
+    return (UnsignedShorts)_mm512_mulhi_epu16((__m512i)a, (__m512i)b);
+}
+
+INLINE UnsignedShorts load_bytes(const uint8_t *from) {
+    return (UnsignedShorts)_mm512_cvtepu8_epi16(_mm256_loadu_si256((const void *)from));
+}
+
+/* Attention stays in floats: integers need an addition too, which shares the multipliers' ports. */
 #include "cpu/kernels/byte_pairs.h"
+#include "cpu/kernels/nvfp4_shorts.h"
 
 #include "cpu/kernels/all.h"
 

@@ -25,7 +25,6 @@ INLINE float lane_max(Floats x) {
     return MAX(MAX(x[0], x[2]), MAX(x[1], x[3]));
 }
 
-/* Finite F16 codes. */
 INLINE Floats widen_f16(Words codes) {
     Words rest = codes & 0x7FFF, is_subnormal = (Words)(rest < 0x400);
     Words normal = (rest << 13) + ((127 - 15) << 23);
@@ -60,6 +59,27 @@ INLINE Words fp4_to_bytes(Words codes) {
     return (Words)(NVFP4_BIAS + ((doubled ^ negative) - negative));
 }
 
+#if defined(__x86_64__) /* SSE2 has no shuffle of bytes, and makes a long job of it */
+#define SHUFFLE static __attribute__((noinline))
+#else
+#define SHUFFLE INLINE
+#endif
+
+SHUFFLE Words look_up_bytes(Words x, uint64_t low, uint64_t high) {
+    Bytes table = (Bytes)(uint64_t __attribute__((vector_size(16)))){low, high}, found;
+#if defined(__clang__)
+    for (int i = 0; i < 4 * LANES; i++)
+        found[i] = table[((Bytes)x)[i]];
+#else
+    found = __builtin_shuffle(table, (Bytes)x);
+#endif
+    return (Words)found;
+}
+
+INLINE Words look_up_halves(const uint16_t *table, Words x) {
+    return (Words){table[x[0]], table[x[1]], table[x[2]], table[x[3]]};
+}
+
 /* The products of a lane's even bytes, and of its odd ones. Each fits 16 bits. */
 INLINE void multiply_bytes(Words weights, const int8_t *codes, Shorts *even, Shorts *odd) {
     Words both = (Words)splat_codes(codes);
@@ -71,24 +91,25 @@ INLINE Ints add_pairs(Shorts x) {
     return ((Ints)((Words)x << 16) >> 16) + ((Ints)x >> 16);
 }
 
-INLINE Ints dot_bytes(Ints start, const Words w[4], const int8_t *codes) {
-    UNROLL for (size_t j = 0; j < 4; j++) {
+INLINE Ints dot_bytes(Ints start, const Words *w, int count, int largest, const int8_t *codes) {
+    Shorts sum = {0};
+    UNROLL for (int j = 0; j < count; j++, codes += 4) {
         Shorts even, odd;
-        multiply_bytes(w[j], codes + 4 * j, &even, &odd);
-        start += add_pairs(even) + add_pairs(odd);
+        multiply_bytes(w[j], codes, &even, &odd);
+        if (!pairs_in_short(largest)) {
+            start += add_pairs(even) + add_pairs(odd);
+            continue;
+        }
+        sum += even + odd;
+        if ((j + 1) % pairs_in_short(largest) == 0 || j + 1 == count) {
+            start += add_pairs(sum);
+            sum = (Shorts){0};
+        }
     }
     return start;
 }
 
-INLINE Ints dot_small_bytes(Ints start, const Words w[4], const int8_t *codes) {
-    Shorts sum = {0};
-    UNROLL for (size_t j = 0; j < 4; j++) {
-        Shorts even, odd;
-        multiply_bytes(w[j], codes + 4 * j, &even, &odd);
-        sum += even + odd;
-    }
-    return start + add_pairs(sum);
-}
+#include "cpu/kernels/nvfp4_dots.h"
 
 #include "cpu/kernels/all.h"
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "backend/ops.h"
+#include "base/memory.h"
 
 /* Matrices are cut into tiles of TILE_ROWS rows, padded to a pair of tiles. A vector's lanes are
  * rows of the tile, so products need no sums across lanes. A tile is a run of blocks, each of
@@ -16,9 +17,13 @@ enum {
     Q8_BIAS = 128,   /* ... or code + 128 */
 };
 
+/* A block has two halves of 16 columns, each with its own scale. */
 typedef struct {
-    uint8_t codes[4][TILE_ROWS][4]; /* [j][row][b]: column 4j + b low, column 16 + 4j + b high */
-    uint8_t scales[2][TILE_ROWS];   /* E4M3 */
+    /* [j][row][half][b]: the half's column 2j + b in the low nibble, and 8 + 2j + b in the high */
+    uint8_t codes[4][TILE_ROWS][2][2];
+    /* E4M3 without a sign. A power of two is moved here from the row's scale, so that the row's
+     * largest is within a factor of two of E4M3's. */
+    uint8_t scales[TILE_ROWS][2];
 } Nvfp4Block;
 
 typedef struct {
@@ -26,12 +31,19 @@ typedef struct {
     uint16_t scales[TILE_ROWS];     /* F16 */
 } Q8Block;
 
-/* A block of floats, FP8 too, is [BLOCK_COLUMNS][TILE_ROWS]. */
+/* A block of floats, FP8 too, is [BLOCK_COLUMNS][TILE_ROWS].
+ *
+ * A block format keeps its own blocks, which may be wider. Each is [its whole words][TILE_ROWS],
+ * then [TILE_ROWS] of the scale that is left over, if any. */
 
 /* One block of one activation row. For float weights it is BLOCK_COLUMNS floats instead. */
 typedef struct {
     int8_t codes[BLOCK_COLUMNS];
-    int32_t offsets[2]; /* -bias * the sum of each half, which undoes the weights' bias */
+    union {
+        int32_t offsets[2];       /* -bias * the sum of each half, which undoes the weights' bias */
+        int16_t short_offsets[2]; /* the same, for kernels/nvfp4_shorts.h */
+        float sums[2]; /* for weights without one: of all the values, and of the second half */
+    };
     float scale;
 } QuantBlock;
 
@@ -63,9 +75,19 @@ typedef struct {
     int ends[MAX_QUERIES];
 } Segment;
 
+/* Part of a query, or its weights for one page, rounded to integers. */
+typedef struct {
+    int16_t codes[PIECE];
+    float scale;
+} ShortRow;
+
 typedef struct {
     float scores[MAX_QUERIES][SEGMENT_TOKENS];
-    float piece[PIECE][PIECE];
+    union {
+        float piece[PIECE][PIECE];
+        int16_t pairs[PIECE / 2][PIECE][2]; /* [k / 2][column][k % 2] */
+    };
+    ShortRow rounded[MAX(SEGMENT_PAGES, MAX_HEAD_DIM / PIECE)][MAX_QUERIES];
 } SegmentScratch;
 
 /* A DeltaNet head's value columns evolve independently. Its state is stored in strips, each of
@@ -94,13 +116,14 @@ typedef struct {
     void (*gate)(float *x, const float *gate, bool silu, int count);
     void (*top_k)(const float *logits, int any_count, int k, Candidate *best);
 
-    /* Writes a row's blocks `stride` apart. */
-    void (*quantize)(const float *x, int blocks, int bias, QuantBlock *out, int stride);
+    /* Writes a row's blocks `stride` apart, as this set's product with `format` wants them. */
+    void (*quantize)(const float *x, int blocks, Format format, QuantBlock *out, int stride);
     /* sums[r] = tile * row r. The activations are [blocks][rows]. */
     void (*product)(Format format, const void *tile, int blocks, const void *activations, int rows,
                     TileSums sums);
 
     void (*narrow_kv)(KvType type, const float *x, int count, void *out);
+    /* Either every query sees the whole segment, or none does. */
     void (*attend)(const Segment *segment, SegmentScratch *scratch, const Partial *out);
     void (*merge)(const Partial *into, const Partial *next, int queries, int head_dim);
 
@@ -111,4 +134,5 @@ typedef struct {
     void (*delta_step)(const DeltaToken *token, const Strip *from, Strip *to, float *out);
 } Kernels;
 
-extern const Kernels kernels_avx512vnni, kernels_avx512, kernels_avx2, kernels_portable;
+extern const Kernels kernels_avx512vnni, kernels_avx512, kernels_avx2, kernels_i8mm,
+    kernels_dotprod, kernels_portable;

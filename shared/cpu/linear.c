@@ -39,8 +39,7 @@ static void pack_row(void *context, int row, int thread) {
     int first_row = row - row % GROUP_ROWS, group_rows = MIN(GROUP_ROWS, op->rows - first_row);
     char *out = packed_group(product, first_row) + (row - first_row) * product->block_bytes;
     if (product->quantized) {
-        int bias = op->matrix.format == FORMAT_Q8 ? Q8_BIAS : NVFP4_BIAS;
-        kernels->quantize(x, product->blocks, bias, (QuantBlock *)out, group_rows);
+        kernels->quantize(x, product->blocks, op->matrix.format, (QuantBlock *)out, group_rows);
         return;
     }
     for (size_t b = 0; b < (size_t)product->blocks; b++)
@@ -49,11 +48,16 @@ static void pack_row(void *context, int row, int thread) {
 }
 
 /* Writes the outputs from `column` on, of `rows` rows from `first_row`. */
-static void write_sums(const LinearOp *op, TileSums sums, int column, int first_row, int rows) {
-    int width = op->mode == LINEAR_SWIGLU ? op->matrix.rows / 2 : op->matrix.rows;
-    int count = MIN(TILE_ROWS, width - column);
+static void write_sums(const Product *product, TileSums sums, int column, int first_row, int rows) {
+    const LinearOp *op = product->op;
+    int count = MIN(TILE_ROWS, linear_width(op) - column), stride = linear_stride(op);
     for (int r = 0; count > 0 && r < rows; r++) {
-        float *out = op->output + (size_t)(first_row + r) * width + column;
+        float *out = op->output + (size_t)(first_row + r) * stride + column;
+        if (op->mode == LINEAR_GATED) {
+            float gate[TILE_ROWS] = {0};
+            memcpy(gate, out, count * sizeof *out);
+            product->cpu->kernels->gate(sums[r], gate, true, TILE_ROWS);
+        }
         for (int i = 0; op->mode == LINEAR_ADD && i < count; i++)
             sums[r][i] += out[i];
         for (int i = 0; op->bias && i < count; i++)
@@ -63,6 +67,15 @@ static void write_sums(const LinearOp *op, TileSums sums, int column, int first_
         else
             memcpy(out, sums[r], count * sizeof *out);
     }
+}
+
+/* A pair's outputs lie a row apart, which no hardware prefetcher follows. */
+static void prefetch_outputs(const LinearOp *op, int pair, int first_row, int rows) {
+    int width = op->mode == LINEAR_SWIGLU ? TILE_ROWS : 2 * TILE_ROWS;
+    for (int column = pair * width; column < MIN((pair + 1) * width, linear_width(op));
+         column += TILE_ROWS)
+        for (size_t row = first_row; row < (size_t)first_row + rows; row++)
+            __builtin_prefetch(op->output + row * linear_stride(op) + column, 1, 2);
 }
 
 static void multiply_tiles(void *context, int task, int thread) {
@@ -76,16 +89,17 @@ static void multiply_tiles(void *context, int task, int thread) {
     for (int first_row = 0; first_row < op->rows; first_row += GROUP_ROWS) {
         int rows = MIN(GROUP_ROWS, op->rows - first_row);
         for (int pair = first_pair; pair < end_pair; pair++) {
+            prefetch_outputs(op, pair, first_row, rows);
             for (int i = 0; i < 2; i++)
                 kernels->product(op->matrix.format,
                                  (char *)op->matrix.data + (2 * pair + i) * product->tile_bytes,
                                  product->blocks, packed_group(product, first_row), rows, sums[i]);
             if (op->mode == LINEAR_SWIGLU) {
                 kernels->gate((float *)sums[1], (float *)sums[0], true, rows * TILE_ROWS);
-                write_sums(op, sums[1], pair * TILE_ROWS, first_row, rows);
+                write_sums(product, sums[1], pair * TILE_ROWS, first_row, rows);
             } else {
                 for (int i = 0; i < 2; i++)
-                    write_sums(op, sums[i], (2 * pair + i) * TILE_ROWS, first_row, rows);
+                    write_sums(product, sums[i], (2 * pair + i) * TILE_ROWS, first_row, rows);
             }
         }
     }
@@ -96,7 +110,8 @@ void cpu_linear(Backend *self, const LinearOp *op) {
     const Matrix *matrix = &op->matrix;
     Product product = {.cpu = cpu,
                        .op = op,
-                       .quantized = matrix->format == FORMAT_Q8 || matrix->format == FORMAT_NVFP4,
+                       .quantized = matrix->format == FORMAT_Q8 || matrix->format == FORMAT_NVFP4 ||
+                                    format_is_blocks(matrix->format),
                        .blocks = matrix->columns / BLOCK_COLUMNS,
                        .tile_bytes = cpu_tile_bytes(matrix->format, matrix->columns),
                        .pairs = CEIL_DIV(matrix->rows, 2 * TILE_ROWS)};

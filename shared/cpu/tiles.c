@@ -25,17 +25,37 @@ static uint8_t *fp8_codes(void *tile) {
     return (uint8_t *)((float *)tile + TILE_ROWS);
 }
 
+/* How many times the row's block scales can be doubled before one leaves E4M3's range. */
+static int headroom_of(const uint8_t *scales, int count) {
+    enum { LARGEST_CODE = 0x7E, CODES_PER_DOUBLING = 8 };
+    int largest = 0;
+    for (int i = 0; i < count; i++)
+        largest = MAX(largest, scales[i] & 0x7F);
+    int doublings = 0;
+    for (; largest && largest + CODES_PER_DOUBLING <= LARGEST_CODE; doublings++)
+        largest += MIN(largest, CODES_PER_DOUBLING); /* a subnormal's code is its value */
+    return doublings;
+}
+
+static uint8_t doubled_scale(int code, int doublings) {
+    for (; code < 8 && doublings > 0; doublings--)
+        code *= 2;
+    return (uint8_t)(code + 8 * doublings);
+}
+
 static void pack_nvfp4(void *tile, int lane, const uint8_t *codes, const uint8_t *scales,
                        int columns) {
-    Nvfp4Block *block = nvfp4_blocks(tile);
-    for (int b = 0; b < columns / BLOCK_COLUMNS; b++, block++, codes += 16, scales += 2) {
-        for (int i = 0; i < 16; i += 2) {
-            uint8_t low = codes[i / 2], high = codes[8 + i / 2];
-            block->codes[i / 4][lane][i % 4] = (uint8_t)((low & 0x0F) | high << 4);
-            block->codes[i / 4][lane][i % 4 + 1] = (uint8_t)(low >> 4 | (high & 0xF0));
+    int doublings = headroom_of(scales, columns / 16);
+    ((float *)tile)[lane] /= (float)(1 << doublings);
+    for (int half = 0; half < columns / 16; half++, codes += 8) {
+        Nvfp4Block *block = nvfp4_blocks(tile) + half / 2;
+        uint8_t signs = scales[half] & 0x80 ? 0x88 : 0;
+        for (int j = 0; j < 4; j++) {
+            uint8_t low = codes[j] ^ signs, high = codes[4 + j] ^ signs;
+            block->codes[j][lane][half % 2][0] = (uint8_t)((low & 0x0F) | high << 4);
+            block->codes[j][lane][half % 2][1] = (uint8_t)(low >> 4 | (high & 0xF0));
         }
-        block->scales[0][lane] = scales[0];
-        block->scales[1][lane] = scales[1];
+        block->scales[lane][half % 2] = doubled_scale(scales[half] & 0x7F, doublings);
     }
 }
 
@@ -48,6 +68,27 @@ static void pack_q8(Q8Block *block, int lane, const int8_t *codes, const uint16_
     }
 }
 
+/* Where the parts of a block lie in GGUF's order. A tile has the words first. */
+typedef struct {
+    size_t words_at, words, scale_at, scale_bytes;
+} BlockParts;
+
+static BlockParts parts_of(const FormatInfo *info) {
+    size_t bytes = info->block_bytes;
+    return (BlockParts){info->lead, bytes / 4, info->lead ? 0 : bytes - bytes % 4, bytes % 4};
+}
+
+static void pack_blocks(uint8_t *tile, size_t lane, const FormatInfo *info, const uint8_t *block,
+                        int columns) {
+    BlockParts parts = parts_of(info);
+    for (int at = 0; at < columns; at += info->block_weights, block += info->block_bytes) {
+        for (size_t i = 0; i < parts.words; i++, tile += sizeof(uint32_t[TILE_ROWS]))
+            memcpy(tile + 4 * lane, block + parts.words_at + 4 * i, 4);
+        memcpy(tile + parts.scale_bytes * lane, block + parts.scale_at, parts.scale_bytes);
+        tile += parts.scale_bytes * TILE_ROWS;
+    }
+}
+
 static void pack_row(void *tile, int lane, const Band *band, int row) {
     int columns = band->columns;
     const void *codes = (char *)band->codes + row * format_code_bytes(band->format, columns);
@@ -55,7 +96,9 @@ static void pack_row(void *tile, int lane, const Band *band, int row) {
     size_t scales_at = row * format_scale_bytes(band->format, columns);
     if (format_has_row_scales(band->format))
         ((float *)tile)[lane] = band->row_scales[row];
-    if (band->format == FORMAT_NVFP4) {
+    if (format_is_blocks(band->format)) {
+        pack_blocks(tile, lane, format_info(band->format), codes, columns);
+    } else if (band->format == FORMAT_NVFP4) {
         pack_nvfp4(tile, lane, codes, (const uint8_t *)(scales + scales_at), columns);
     } else if (band->format == FORMAT_Q8) {
         pack_q8(tile, lane, codes, (const uint16_t *)(scales + scales_at), columns);
@@ -94,10 +137,16 @@ static void copy_row(const CopyRowsOp *op, int to_row, int from_row) {
     const char *from = tile_of(&op->from, from_row);
     if (format_has_row_scales(format))
         copy_lane(&to, to_lane, &from, from_lane, 1, sizeof(float));
-    if (format == FORMAT_NVFP4) {
+    if (format_is_blocks(format)) {
+        BlockParts parts = parts_of(format_info(format));
+        for (int at = 0; at < columns; at += format_info(format)->block_weights) {
+            copy_lane(&to, to_lane, &from, from_lane, (int)parts.words, 4);
+            copy_lane(&to, to_lane, &from, from_lane, 1, parts.scale_bytes);
+        }
+    } else if (format == FORMAT_NVFP4) {
         for (int b = 0; b < columns / BLOCK_COLUMNS; b++) {
             copy_lane(&to, to_lane, &from, from_lane, 4, 4);
-            copy_lane(&to, to_lane, &from, from_lane, 2, 1);
+            copy_lane(&to, to_lane, &from, from_lane, 1, 2);
         }
     } else if (format == FORMAT_Q8) {
         for (int b = 0; b < columns / BLOCK_COLUMNS; b++) {
@@ -122,8 +171,8 @@ static float read_weight(Format format, void *tile, int lane, int column) {
     switch (format) {
     case FORMAT_NVFP4: {
         const Nvfp4Block *block = nvfp4_blocks(tile) + b;
-        uint8_t code = block->codes[i % 16 / 4][lane][i % 4] >> (i / 16 * 4) & 0x0F;
-        return e2m1_to_float(code) * e4m3_to_float(block->scales[i / 16][lane]) *
+        uint8_t code = block->codes[i % 8 / 2][lane][i / 16][i % 2] >> (i % 16 / 8 * 4) & 0x0F;
+        return e2m1_to_float(code) * e4m3_to_float(block->scales[lane][i / 16]) *
                ((float *)tile)[lane];
     }
     case FORMAT_Q8: {
@@ -142,14 +191,31 @@ static float read_weight(Format format, void *tile, int lane, int column) {
     }
 }
 
+static void read_blocks(Format format, const uint8_t *tile, size_t lane, int columns, float *out) {
+    const FormatInfo *info = format_info(format);
+    BlockParts parts = parts_of(info);
+    uint8_t block[UINT8_MAX];
+    REQUIRE((size_t)info->block_bytes <= sizeof block);
+    for (int at = 0; at < columns; at += info->block_weights) {
+        for (size_t i = 0; i < parts.words; i++, tile += sizeof(uint32_t[TILE_ROWS]))
+            memcpy(block + parts.words_at + 4 * i, tile + 4 * lane, 4);
+        memcpy(block + parts.scale_at, tile + parts.scale_bytes * lane, parts.scale_bytes);
+        tile += parts.scale_bytes * TILE_ROWS;
+        band_decode_row(&(Band){format, 1, info->block_weights, block, block, NULL}, 0, out + at);
+    }
+}
+
 static void embed_row(void *context, int row, int thread) {
     (void)thread;
     const EmbedOp *op = context;
     int token = op->batch->rows[row].token, columns = op->table.columns;
     void *tile = tile_of(&op->table, token);
-    for (int i = 0; i < columns; i++)
-        op->output[(size_t)row * columns + i] =
-            read_weight(op->table.format, tile, token % TILE_ROWS, i);
+    float *out = op->output + (size_t)row * columns;
+    if (format_is_blocks(op->table.format))
+        read_blocks(op->table.format, tile, token % TILE_ROWS, columns, out);
+    else
+        for (int i = 0; i < columns; i++)
+            out[i] = read_weight(op->table.format, tile, token % TILE_ROWS, i);
 }
 
 void cpu_embed(Backend *self, const EmbedOp *op) {

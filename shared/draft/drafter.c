@@ -4,7 +4,7 @@
 #include "base/memory.h"
 #include "draft/graft.h"
 #include "draft/planner.h"
-#include "worker/sizes.h"
+#include "draft/sizes.h"
 
 enum {
     GUESSES = 4,

@@ -1,5 +1,5 @@
-/* Gives each request of a round a tree of likely next tokens. docs/speculation.md has the design.
- */
+/* Gives each request of a round a tree of likely next tokens. docs/reference/speculation.md has the
+ * design. */
 #pragma once
 
 #include "draft/head.h"

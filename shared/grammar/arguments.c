@@ -80,7 +80,7 @@ static Shape *raw_shape(Compiler *compiler, const Shape *shape, const char *key)
     static const unsigned types_of_form[] = {
         [FORM_NUMBER] = IS_NUMBER, [FORM_ARRAY] = IS_ARRAY, [FORM_OBJECT] = IS_OBJECT};
     Store *store = &compiler->shapes->store;
-    unsigned parsed = types_parsed(store, compiler->root, key);
+    unsigned parsed = types_of_parameter(compiler->root, key, &store->work).types;
     const Dfa *safe = safe_strings(store, parsed & ~types_taken_whole(shape));
     const Dfa *unambiguous = safe_strings(store, 0);
     Shape *raw = shape_new(compiler->shapes);

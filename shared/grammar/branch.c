@@ -55,8 +55,9 @@ static bool read_types(const Branch *branch, unsigned *types) {
     for (size_t i = 0; i < branch->count; i++) {
         json_object *schema = branch->schemas[i], *type = json_member(schema, "type");
         store_spend(store_of(branch), 16 + json_count(type));
-        unsigned named = type ? types_named(type) : IS_ANYTHING;
-        if (!named)
+        bool has_unknown = false;
+        unsigned named = type ? types_named(schema, &has_unknown) : IS_ANYTHING;
+        if (!named || has_unknown)
             return compiler_refuse(branch->compiler, schema, "type", "names no type of JSON");
         *types &= says_nothing(json_member(schema, "not")) ? 0 : named;
     }

@@ -1,5 +1,7 @@
 #include "grammar/compiler.h"
 
+#include <string.h>
+
 #include "base/memory.h"
 #include "grammar/types.h"
 
@@ -100,9 +102,9 @@ static bool take_schema(Branch *branch, const Pending *pending, int depth) {
     if (json_count(json_member(schema, "oneOf")) > 1)
         branch->shape->one_of = schema;
     if (reference) {
-        json_object *target = reference_target(&compiler->shapes->store, compiler->root, schema);
-        if (!store_spend(&compiler->shapes->store, 0))
+        if (!store_spend(&compiler->shapes->store, 8 + strlen(json_text(schema, "$ref", ""))))
             return compiler_too_complex(compiler);
+        json_object *target = reference_target(compiler->root, schema);
         if (!target)
             return compiler_refuse(compiler, schema, "$ref", "must point into the same schema");
         if (indirection > MAX_INDIRECTION)

@@ -76,7 +76,7 @@ static bool is_closing(const Constraint *constraint, ConstraintState state) {
            machine_prose(&constraint->machine, state.place).in_reasoning;
 }
 
-/* At the budget a character is finished, and then </think> is written in the fewest tokens. */
+/* At the budget a character is finished, then the line, then </think> in the fewest tokens. */
 static void mark_closing(const Constraint *constraint, Prose prose, uint32_t *mask) {
     bool finishes = false;
     for (int byte = prose.lowest; byte && byte <= prose.highest; byte++) {
@@ -88,6 +88,16 @@ static void mark_closing(const Constraint *constraint, Prose prose, uint32_t *ma
     int32_t closer = lexicon_longest_prefix(constraint->lexicon, prose.closer);
     if (!finishes && closer >= 0)
         mask_set(mask, closer);
+}
+
+/* A model that would go on in words after its call has no more calls to make. Forbidding the words
+ * would push it into one, so their first token is allowed, and ends the reply. */
+static bool begins_words(const Lexicon *lexicon, int32_t token) {
+    size_t length, at = 0;
+    const uint8_t *text = lexicon_text(lexicon, token, &length);
+    while (at < length && text[at] == '\n')
+        at++;
+    return at == length || text[at] != '<';
 }
 
 static void mark_allowed(Constraint *constraint, Place place, bool closing, uint32_t *mask) {
@@ -108,6 +118,9 @@ static void mark_allowed(Constraint *constraint, Place place, bool closing, uint
                     mask);
     for (size_t i = 0; prose.is_free && !closing && i < lexicon->words; i++)
         mask[i] |= lexicon->textless[i];
+    for (int32_t token = 0; prose.after_call && token < lexicon->count; token++)
+        if (begins_words(lexicon, token))
+            mask_set(mask, token);
 
     const IdList *stops = &constraint->stop_tokens;
     for (size_t i = 0; i < stops->count; i++)
@@ -173,7 +186,9 @@ bool constraint_step(Constraint *constraint, ConstraintState *state, int32_t tok
         place = machine_step(machine, place, text[i]);
     if (!place) {
         pool_truncate(&machine->pool, kept);
-        return false;
+        if (!prose.after_call || !begins_words(constraint->lexicon, token))
+            return false;
+        place = machine_ended(machine);
     }
     state->place = machine_settle(machine, place);
     state->thought += prose.in_reasoning && state->thought < INT32_MAX;

@@ -1,11 +1,13 @@
-/* Constrained decoding: which tokens may come next in a reply. docs/constraints.md lists what is
- * enforced. Nothing here does I/O, and one thread at a time may use a lexicon and its constraints.
+/* Constrained decoding: which tokens may come next in a reply. docs/reference/constraints.md lists
+ * what is enforced. Nothing here does I/O, and one thread at a time may use a lexicon and its
+ * constraints.
  *
  * A constraint is described by one JSON object, of which every member is optional:
  *
  *   call_format      "xml" or "json": how the template writes a call
  *   tools            [{"name": TEXT, "parameters": SCHEMA, "strict": BOOL}]
  *   calls            "required": the answer is calls alone, with every tool's arguments enforced.
+ *                    A token of words after a call ends the reply, and the parser drops it.
  *                    "auto", the default: text is free, but a call that opens names a tool, and
  *                    has valid arguments if that tool is strict
  *   one_call         the reply ends after its first call

@@ -30,7 +30,8 @@ bool machine_is_open(Machine *machine, Place place, uint32_t *room);
 typedef struct {
     bool is_free; /* in reasoning or free text */
     bool in_reasoning;
-    const char *closer;      /* what is missing of </think> */
+    bool after_call;         /* where only another call may follow, or the end */
+    const char *closer;      /* the end of the line, or then what is missing of </think> */
     uint8_t lowest, highest; /* the next byte of an unfinished character; else 0 */
 } Prose;
 

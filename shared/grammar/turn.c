@@ -120,9 +120,9 @@ static void advance_prose(Machine *machine, const Frame *prose, int byte) {
         next.flags |= FRESH;
         next.count = prose->count + 1;
     }
-    if (!(next.flags & REASONING)) {
-        next.flags |= byte == '\n' ? LINE_START : 0;
-    } else if (byte >= 0xC2 && byte <= 0xF4) {
+    if (byte == '\n') {
+        next.flags |= LINE_START;
+    } else if (next.flags & REASONING && byte >= 0xC2 && byte <= 0xF4) {
         next.missing = 1 + (byte >= 0xE0) + (byte >= 0xF0);
         next.high = (uint32_t)byte;
     } else if ((byte & 0xC0) == 0x80 && prose->missing) {
@@ -149,9 +149,11 @@ bool turn_may_end(const Grammar *grammar, const Frame *frame) {
 
 Prose turn_prose(const Frame *frame) {
     if (frame->kind != FRAME_PROSE)
-        return (Prose){0};
-    Prose prose = {true, frame->flags & REASONING, tags[CLOSE_THINK], 0, 0};
-    prose.closer += prose.in_reasoning ? frame->at : 0;
+        return (Prose){.after_call = frame->kind == FRAME_LEAD && frame->flags & AFTER_CALL};
+    Prose prose = {true, frame->flags & REASONING, .closer = tags[CLOSE_THINK]};
+    /* Templates put the tag on a line of its own, and the next turn reuses only what they write. */
+    if (prose.in_reasoning)
+        prose.closer = frame->at || frame->flags & LINE_START ? prose.closer + frame->at : "\n";
     if (frame->missing) {
         prose.lowest = frame->high == 0xE0 ? 0xA0 : frame->high == 0xF0 ? 0x90 : 0x80;
         prose.highest = frame->high == 0xED ? 0x9F : frame->high == 0xF4 ? 0x8F : 0xBF;

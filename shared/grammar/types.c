@@ -3,8 +3,13 @@
 #include <ctype.h>
 #include <string.h>
 
+#include "base/buffer.h"
 #include "base/memory.h"
 
+/* References can form cycles, and a few lines of them can stand for a huge tree. */
+enum { MAX_DEPTH = 64, MAX_VISITS = 4096, MAX_TYPE_NAMES = 16 };
+
+/* Schemas written by hand use Python's names too. */
 static unsigned one_type_named(json_object *type) {
     static const struct {
         const char *name, *in_python;
@@ -21,18 +26,19 @@ static unsigned one_type_named(json_object *type) {
     return 0;
 }
 
-unsigned types_named(json_object *type) {
+unsigned types_named(const json_object *schema, bool *has_unknown) {
+    json_object *type = json_member(schema, "type");
     unsigned types = one_type_named(type);
-    for (size_t i = 0; i < json_count(type); i++) {
+    for (size_t i = 0; i < MIN(json_count(type), MAX_TYPE_NAMES); i++) {
         unsigned one = one_type_named(json_object_array_get_idx(type, i));
-        if (!one)
-            return 0;
+        if (!one && has_unknown)
+            *has_unknown = true;
         types |= one;
     }
     return types;
 }
 
-unsigned types_of_value(json_object *value) {
+unsigned types_of_value(const json_object *value) {
     switch (json_object_get_type(value)) {
     case json_type_null:
         return IS_NULL;
@@ -49,9 +55,9 @@ unsigned types_of_value(json_object *value) {
     }
 }
 
-json_object *reference_target(Store *store, json_object *root, const json_object *schema) {
+json_object *reference_target(json_object *root, const json_object *schema) {
     const char *text = json_text(schema, "$ref", "");
-    if (text[0] != '#' || !store_spend(store, 8 + strlen(text)))
+    if (text[0] != '#')
         return NULL;
     Buffer pointer = {0};
     for (const char *at = text + 1; *at; at++) {
@@ -66,58 +72,68 @@ json_object *reference_target(Store *store, json_object *root, const json_object
     return status == 0 ? target : NULL;
 }
 
-/* The parser's own limits, which decide what it sees. */
-enum { PARSED_DEPTH = 64, PARSED_VISITS = 4096 };
-
 typedef struct {
-    Store *store;
-    json_object *parameters;
+    json_object *root;
     const char *key;
-    int visits;
-    unsigned types;
+    int64_t work;
+    int depth, visits;
+    Parameter found;
 } Survey;
 
-static unsigned types_mentioned(Store *store, json_object *schema) {
-    json_object *type = json_member(schema, "type"), *values = json_member(schema, "enum"), *value;
-    store_spend(store, json_count(type) + json_count(values) / 4);
-    unsigned types = types_named(type);
-    if (types)
-        return types;
-    for (size_t i = 0; i < json_count(values); i++)
-        types |= types_of_value(json_object_array_get_idx(values, i));
-    if (json_object_object_get_ex(schema, "const", &value))
-        types |= types_of_value(value);
-    return types | (json_member(schema, "properties") ? IS_OBJECT : 0) |
-           (json_member(schema, "items") ? IS_ARRAY : 0);
+typedef void Visitor(Survey *survey, const json_object *schema);
+
+static bool may_go_on(const Survey *survey) {
+    return survey->visits < MAX_VISITS && survey->work >= 0;
 }
 
-/* `schema` describes the arguments, or else the value of the key. */
-static void survey_schema(Survey *survey, json_object *schema, bool of_arguments, int depth) {
-    if (!schema || depth++ == PARSED_DEPTH || survey->visits == PARSED_VISITS)
+/* Visits a schema, and every other that describes the same value. */
+static void walk(Survey *survey, const json_object *schema, Visitor *visit) {
+    static const char *const combiners[] = {"anyOf", "oneOf", "allOf"};
+    survey->work--;
+    if (!schema || survey->depth == MAX_DEPTH || !may_go_on(survey))
         return;
-    survey->visits++;
-    if (!store_spend(survey->store, 8 + (survey->key ? strlen(survey->key) / 16 : 0)))
-        return;
-    json_object *inner = NULL;
-    if (of_arguments) {
-        inner = survey->key ? json_member(json_member(schema, "properties"), survey->key) : NULL;
-        survey_schema(survey, inner ? inner : json_member(schema, "additionalProperties"), false,
-                      depth);
-    } else {
-        survey->types |= types_mentioned(survey->store, schema);
-        survey->types |= json_flag(schema, "nullable", false) ? IS_NULL : 0;
+    survey->depth++, survey->visits++;
+    survey->work -= 8 + (int64_t)strlen(json_text(schema, "$ref", ""));
+    visit(survey, schema);
+    walk(survey, reference_target(survey->root, schema), visit);
+    for (size_t i = 0; i < COUNT_OF(combiners); i++) {
+        json_object *branches = json_member(schema, combiners[i]);
+        for (size_t j = 0; j < json_count(branches) && may_go_on(survey); j++)
+            walk(survey, json_object_array_get_idx(branches, j), visit);
     }
-    survey_schema(survey, reference_target(survey->store, survey->parameters, schema), of_arguments,
-                  depth);
-    json_object *lists[] = {json_member(schema, "anyOf"), json_member(schema, "oneOf"),
-                            json_member(schema, "allOf")};
-    for (size_t i = 0; i < COUNT_OF(lists); i++)
-        for (size_t j = 0; j < json_count(lists[i]) && store_spend(survey->store, 1); j++)
-            survey_schema(survey, json_object_array_get_idx(lists[i], j), of_arguments, depth);
+    survey->depth--;
 }
 
-unsigned types_parsed(Store *store, json_object *parameters, const char *key) {
-    Survey survey = {.store = store, .parameters = parameters, .key = key};
-    survey_schema(&survey, parameters, true, 0);
-    return survey.types;
+static void collect_types(Survey *survey, const json_object *schema) {
+    json_object *values = json_member(schema, "enum"), *value;
+    unsigned types = types_named(schema, NULL);
+    if (!types) {
+        survey->work -= (int64_t)json_count(values) / 4;
+        for (size_t i = 0; i < json_count(values); i++)
+            types |= types_of_value(json_object_array_get_idx(values, i));
+        if (json_object_object_get_ex(schema, "const", &value))
+            types |= types_of_value(value);
+        types |= json_member(schema, "properties") ? IS_OBJECT : 0;
+        types |= json_member(schema, "items") ? IS_ARRAY : 0;
+    }
+    survey->found.types |= types | (json_flag(schema, "nullable", false) ? IS_NULL : 0);
+}
+
+static void find_property(Survey *survey, const json_object *schema) {
+    json_object *property = NULL;
+    if (survey->key) {
+        survey->work -= (int64_t)strlen(survey->key) / 16;
+        property = json_member(json_member(schema, "properties"), survey->key);
+    }
+    survey->found.depends |= json_count(json_member(schema, "anyOf")) > 1 ||
+                             json_count(json_member(schema, "oneOf")) > 1;
+    survey->found.declared |= property != NULL;
+    walk(survey, property ? property : json_member(schema, "additionalProperties"), collect_types);
+}
+
+Parameter types_of_parameter(json_object *parameters, const char *key, int64_t *work) {
+    Survey survey = {.root = parameters, .key = key, .work = *work};
+    walk(&survey, parameters, find_property);
+    *work = survey.work;
+    return survey.found;
 }

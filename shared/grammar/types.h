@@ -1,7 +1,8 @@
-/* The types that a schema names, itself or by reference. */
+/* The types that a JSON schema names, itself or by reference. The XML form of a call does not quote
+ * strings, so the grammar that writes one and the parser that reads it must agree on them. */
 #pragma once
 
-#include "grammar/store.h"
+#include <stdint.h>
 
 #include "base/json.h"
 
@@ -17,15 +18,22 @@ enum {
     IS_ANYTHING = (1 << 7) - 1,
 };
 
-/* Of the value of a `type` keyword; 0 if it has a name that is unknown. */
-unsigned types_named(json_object *type);
+/* What the schema's own `type` allows, or 0. Unknown names are skipped, and set *has_unknown if
+ * that is given. */
+unsigned types_named(const json_object *schema, bool *has_unknown);
 
-unsigned types_of_value(json_object *value);
+/* By its spelling: 2.0 is IS_NUMBER, and 2 IS_INTEGER. */
+unsigned types_of_value(const json_object *value);
 
 /* Of the schema's $ref. NULL unless it has one that points into `root`. */
-json_object *reference_target(Store *store, json_object *root, const json_object *schema);
+json_object *reference_target(json_object *root, const json_object *schema);
 
-/* The XML form does not quote strings, so the reply's parser takes a value's type from the
- * schema: it may try any type that a branch mentions for the key, and else makes a string.
- * These are those types. `key` is NULL for one that is not listed. */
-unsigned types_parsed(Store *store, json_object *parameters, const char *key);
+typedef struct {
+    bool declared;  /* it is listed by name */
+    unsigned types; /* that any branch mentions; 0 when the schema doesn't say */
+    bool depends;   /* on other arguments, which choose a branch of the schema */
+} Parameter;
+
+/* Looks through $ref, anyOf, oneOf and allOf. `key` is NULL for one that is not listed. It spends
+ * from *work as a Store does, and gives up when that has run out. */
+Parameter types_of_parameter(json_object *parameters, const char *key, int64_t *work);

@@ -1,7 +1,5 @@
 #include "model/forward.h"
 
-#include <string.h>
-
 #include "base/memory.h"
 
 /* NULL for a weight that the model lacks. */
@@ -17,13 +15,10 @@ static Matrix matrix_of(const Forward *f, Weight weight) {
 static void check_products(const Forward *f, int max_tree_rows) {
     const ModelPlan *plan = &f->model->plan;
     Backend *backend = f->model->backend;
-    Weight *weights = xcalloc(5 * (plan->config.layers + 1) + 2, sizeof *weights), *end = weights;
-    for (int i = 0; i <= plan->config.layers; i++) {
-        const LayerPlan *layer = i < plan->config.layers ? &plan->layers[i] : &plan->mtp.layer;
-        const Weight own[] = {layer->mixer_in, layer->gates, layer->mixer_out, layer->mlp_in,
-                              layer->mlp_out};
-        end = mempcpy(end, own, sizeof own);
-    }
+    Weight *weights = xcalloc(LAYER_MATRICES * (plan->config.layers + 1) + 2, sizeof *weights);
+    Weight *end = weights;
+    for (int i = 0; i <= plan->config.layers; i++, end += LAYER_MATRICES)
+        plan_layer_matrices(i < plan->config.layers ? &plan->layers[i] : &plan->mtp.layer, end);
     *end++ = plan->mtp.fc;
     *end++ = plan->head;
     for (const Weight *weight = weights; weight < end; weight++) {
@@ -50,7 +45,7 @@ void forward_init(Forward *forward, const Model *model, Workspace *workspace, in
     int projected = MAX(config->intermediate, 2 * config->hidden), mixed = 0;
     for (int i = 0; i <= config->layers; i++) {
         const LayerPlan *layer = i < config->layers ? &plan->layers[i] : &plan->mtp.layer;
-        projected = MAX(projected, layer->mixer_in.rows);
+        projected = MAX(projected, plan_whole(layer->mixer_in).rows);
         mixed = MAX(mixed, layer->mixer_out.columns);
     }
     StatePool states = model_states(model);
@@ -69,13 +64,16 @@ void forward_init(Forward *forward, const Model *model, Workspace *workspace, in
 /* Completes an operation. */
 static LinearOp product(const Forward *f, Weight weight, int rows, LinearOp op) {
     op.matrix = matrix_of(f, weight);
+    op.wide_input = weight.wide_input;
     op.rows = rows;
     op.epsilon = f->model->plan.config.epsilon;
     return op;
 }
 
+/* With its siblings. */
 static void multiply(const Forward *f, const LinearOp *op) {
-    f->model->backend->linear(f->model->backend, op);
+    for (; op; op = op->sibling)
+        f->model->backend->linear(f->model->backend, op);
 }
 
 static void linear(const Forward *f, Weight weight, int rows, LinearOp op) {
@@ -100,27 +98,32 @@ static void embed(const Forward *f, const Batch *batch) {
 
 /* The products that open a layer. */
 typedef struct {
-    LinearOp mixer_in, gates;
+    LinearOp mixer_in[MAX_PARTS], gates;
 } Projections;
 
 static const LinearOp *describe_projections(const Forward *f, const LayerPlan *layer, int rows,
                                             Projections *ops) {
     const float *weight = data_of(f, layer->mixer_norm);
-    ops->mixer_in = product(f, layer->mixer_in, rows,
-                            (LinearOp){.input = f->residual,
-                                       .norm = weight,
-                                       .bias = data_of(f, layer->mixer_bias),
-                                       .output = f->projected,
-                                       .sibling = layer->is_delta ? &ops->gates : NULL});
+    const float *bias = data_of(f, layer->mixer_bias);
+    int width = plan_whole(layer->mixer_in).rows;
+    for (int part = 0, at = 0; at < width; part++) {
+        LinearOp op = {.input = f->residual,
+                       .norm = weight,
+                       .bias = bias ? bias + at : NULL,
+                       .output = f->projected + at,
+                       .output_stride = layer->mixer_in[1].rows ? width : 0};
+        at += layer->mixer_in[part].rows;
+        op.sibling = at < width ? &ops->mixer_in[part + 1] : layer->is_delta ? &ops->gates : NULL;
+        ops->mixer_in[part] = product(f, layer->mixer_in[part], rows, op);
+    }
     ops->gates = product(f, layer->gates, rows,
                          (LinearOp){.input = f->residual, .norm = weight, .output = f->gates});
-    return &ops->mixer_in;
+    return ops->mixer_in;
 }
 
 static void project(const Forward *f, const LayerPlan *layer, int rows) {
     Projections ops;
-    for (const LinearOp *op = describe_projections(f, layer, rows, &ops); op; op = op->sibling)
-        multiply(f, op);
+    multiply(f, describe_projections(f, layer, rows, &ops));
 }
 
 /* Without a `next` it only stores keys and values. */
@@ -140,7 +143,9 @@ static void attend(const Forward *f, const LayerPlan *layer, const Batch *batch,
                       .rotary_dim = plan->config.rotary_dim,
                       .first_entry = layer == &plan->mtp.layer,
                       .output = next ? f->mixed : NULL,
-                      .next = next};
+                      .next = next,
+                      .key_scale = layer->key_scale,
+                      .value_scale = layer->value_scale};
     f->model->backend->attention(f->model->backend, &op);
 }
 
@@ -163,6 +168,21 @@ static void recur(const Forward *f, const LayerPlan *layer, const Batch *batch,
     f->model->backend->delta(f->model->backend, &op);
 }
 
+static void describe_mlp_in(const Forward *f, const LayerPlan *layer, const LinearOp *next,
+                            LinearOp ops[2]) {
+    LinearOp op = {
+        .input = f->residual, .norm = data_of(f, layer->mlp_norm), .output = f->projected};
+    const Weight *last = layer->mlp_in;
+    bool is_split = layer->mlp_in[1].rows;
+    if (is_split) {
+        ops[0] = product(f, *last++, next->rows, op);
+        ops[0].sibling = &ops[1];
+    }
+    op.mode = is_split ? LINEAR_GATED : LINEAR_SWIGLU;
+    op.next = next;
+    ops[is_split] = product(f, *last, next->rows, op);
+}
+
 /* `following` is the layer that runs next, or NULL. */
 static void run_layer(const Forward *f, const LayerPlan *layer, const LayerPlan *following,
                       const Batch *batch) {
@@ -174,15 +194,11 @@ static void run_layer(const Forward *f, const LayerPlan *layer, const LayerPlan 
                    .output = f->residual,
                    .mode = LINEAR_ADD,
                    .next = following ? describe_projections(f, following, rows, &ahead) : NULL});
-    LinearOp mlp_in = product(f, layer->mlp_in, rows,
-                              (LinearOp){.input = f->residual,
-                                         .norm = data_of(f, layer->mlp_norm),
-                                         .output = f->projected,
-                                         .mode = LINEAR_SWIGLU,
-                                         .next = &mlp_out});
+    LinearOp mlp_in[2];
+    describe_mlp_in(f, layer, &mlp_out, mlp_in);
     LinearOp mixer_out = product(
         f, layer->mixer_out, rows,
-        (LinearOp){.input = f->mixed, .output = f->residual, .mode = LINEAR_ADD, .next = &mlp_in});
+        (LinearOp){.input = f->mixed, .output = f->residual, .mode = LINEAR_ADD, .next = mlp_in});
 
     project(f, layer, rows);
     if (layer->is_delta)
@@ -190,7 +206,7 @@ static void run_layer(const Forward *f, const LayerPlan *layer, const LayerPlan 
     else
         attend(f, layer, batch, &mixer_out);
     multiply(f, &mixer_out);
-    multiply(f, &mlp_in);
+    multiply(f, mlp_in);
     multiply(f, &mlp_out);
 }
 

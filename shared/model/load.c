@@ -19,35 +19,29 @@ typedef struct {
     Error *error; /* written by the first task to fail */
 } MatrixJob;
 
-/* Sources have multiples of GATE_GROUP rows, but for DeltaNet's gates. Gives a run of rows that one
- * source holds together, from `row` of the matrix. */
-static const Tensor *locate_rows(const Recipe *recipe, int row, int *source_row, int *count) {
+/* Gives a run of rows that one source holds together, from `row` of the matrix. */
+static const StoredMatrix *locate_rows(const Recipe *recipe, int row, int *source_row, int *count) {
     if (recipe->kind == RECIPE_GATED) {
         *source_row = row / (2 * GATE_GROUP) * GATE_GROUP + row % GATE_GROUP;
         *count = GATE_GROUP - row % GATE_GROUP;
-        return recipe->sources[row / GATE_GROUP % 2];
+        return &recipe->sources[row / GATE_GROUP % 2];
     }
-    const Tensor *const *source = recipe->sources;
-    for (; row >= (*source)->shape[0]; source++)
-        row -= (int)(*source)->shape[0];
+    const StoredMatrix *source = recipe->sources;
+    for (; row >= source->rows; source++)
+        row -= source->rows;
     *source_row = row;
-    *count = MIN(GATE_GROUP, (int)(*source)->shape[0] - row);
-    return *source;
+    *count = source->rows - row;
+    return source;
 }
 
-static bool convert_band(const Recipe *recipe, int first_row, Band *band, Error *error) {
-    size_t columns = band->columns;
-    float *values = xmalloc(GATE_GROUP * columns * sizeof *values);
-    bool ok = true;
-    for (int row = 0, source_row, count; ok && row < band->rows; row += count) {
-        const Tensor *source = locate_rows(recipe, first_row + row, &source_row, &count);
-        count = MIN(count, band->rows - row);
-        ok = tensor_read(source, source_row * columns, count * band->columns, values, error);
-        for (int i = 0; ok && i < count; i++)
-            band_encode_row(band, row + i, values + i * columns);
+static bool read_band(const Recipe *recipe, int first_row, const Band *band, Error *error) {
+    for (int row = 0, source_row, count; row < band->rows; row += count) {
+        const StoredMatrix *source = locate_rows(recipe, first_row + row, &source_row, &count);
+        Band rows = stored_band_rows(band, row, MIN(count, band->rows - row));
+        if (!stored_read(source, source_row, &rows, error))
+            return false;
     }
-    free(values);
-    return ok;
+    return true;
 }
 
 static void load_band(void *context, int task, int thread) {
@@ -58,7 +52,7 @@ static void load_band(void *context, int task, int thread) {
     Band band =
         band_new(matrix->format, MIN(MATRIX_BAND, matrix->rows - first_row), matrix->columns);
     Error error;
-    if (convert_band(job->recipe, first_row, &band, &error))
+    if (read_band(job->recipe, first_row, &band, &error))
         job->backend->write_band(job->backend, matrix, first_row, &band);
     else if (!atomic_exchange(&job->failed, true))
         *job->error = error;
@@ -70,7 +64,7 @@ static bool load_matrix(Backend *backend, Threads *threads, const Recipe *recipe
     const Weight *weight = &recipe->weight;
     MatrixJob job = {
         backend, recipe, {weight->format, weight->rows, weight->columns, data}, false, error};
-    if (!recipe->sources[0])
+    if (!recipe->sources[0].codes)
         noise_fill_matrix(backend, threads, &job.matrix, weight->offset);
     else
         threads_run(threads, CEIL_DIV(weight->rows, MATRIX_BAND), load_band, &job);
@@ -92,10 +86,11 @@ static bool load_array(Backend *backend, const ModelConfig *config, const Recipe
     if (config->random_weights)
         draw_array(recipe, stored);
     bool ok = true;
-    for (int i = 0, at = 0; ok && i < MAX_SOURCES && recipe->sources[i]; i++) {
-        int length = (int)recipe->sources[i]->shape[0] * columns;
-        ok = tensor_read(recipe->sources[i], 0, length, stored + at, error);
-        at += length;
+    for (int i = 0, at = 0; ok && !config->random_weights && i < recipe->source_count; i++) {
+        const StoredMatrix *source = &recipe->sources[i];
+        ok = tensor_read(source->codes, (size_t)source->first_row * columns, source->rows * columns,
+                         stored + at, error);
+        at += source->rows * columns;
     }
     for (int i = 0; i < count; i++) {
         switch (recipe->kind) {
@@ -115,6 +110,10 @@ static bool load_array(Backend *backend, const ModelConfig *config, const Recipe
             values[i] = stored[i];
         }
     }
+    bool is_decay = recipe->kind == RECIPE_DECAY || recipe->kind == RECIPE_NEGATIVE;
+    for (int i = 0; ok && is_decay && i < count; i++)
+        ok = (isfinite(values[i]) && values[i] <= 0) ||
+             tensor_refuse(recipe->sources[0].codes, error, "%g is no rate of decay", stored[i]);
     backend->write(backend, data, values, count * sizeof *values);
     free(values);
     free(stored);
@@ -139,7 +138,7 @@ bool checkpoint_load(const Checkpoint *checkpoint, Backend *backend, void *weigh
                  : load_array(backend, &checkpoint->plan.config, recipe, data, error);
     }
     threads_free(pool);
-    if (!backend->is_host && checkpoint->files)
-        safetensors_forget(checkpoint->files);
+    if (!backend->is_host && checkpoint->container)
+        tensors_forget(checkpoint->container->tensors);
     return ok && backend->finish(backend, error);
 }

@@ -62,7 +62,9 @@ static void fill_band(void *context, int task, int thread) {
     Random random = {.seed = random_at(job->seed, task)};
     float *values = xmalloc(band.columns * sizeof *values);
     for (int row = 0; row < band.rows; row++) {
-        if (row % ROWS_ALIKE) {
+        if (format_is_blocks(band.format)) {
+            band_draw_blocks(&band, row, random_next(&random), 1 / sqrtf((float)band.columns));
+        } else if (row % ROWS_ALIKE) {
             vary_row(&band, row, row - row % ROWS_ALIKE, random_next(&random));
         } else {
             draw_row(&random, band.columns, values);

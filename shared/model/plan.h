@@ -2,6 +2,8 @@
  * to workers of the same version, which therefore never open the checkpoint. */
 #pragma once
 
+#include <string.h>
+
 #include "checkpoint/config.h"
 
 /* A matrix in the backend's layout, or a plain FP32 array. It has no rows if the model lacks it. */
@@ -9,18 +11,58 @@ typedef struct {
     Format format;
     int rows, columns;
     uint64_t offset; /* in the weight pool */
+    bool wide_input; /* see LinearOp */
 } Weight;
+
+/* Matrices with one input are fused, as far as they agree in format and `wide_input`. So they make
+ * one part or several, in order, and the parts after the last have no rows. */
+enum { MAX_PARTS = 3 };
+
+/* The shape of all the parts together, in the first's format. */
+static inline Weight plan_whole(const Weight parts[MAX_PARTS]) {
+    Weight whole = parts[0];
+    for (int i = 1; i < MAX_PARTS; i++)
+        whole.rows += parts[i].rows;
+    return whole;
+}
 
 typedef struct {
     bool is_delta;
     int index; /* among the layers of its kind: its place in a page or a slot */
     Weight mixer_norm;
-    Weight mixer_in;                                /* q | k | v, and for DeltaNet | z */
+    Weight mixer_in[MAX_PARTS];                     /* q | k | v, and for DeltaNet | z */
     Weight mixer_bias, q_norm, k_norm;              /* attention */
+    float key_scale, value_scale;                   /* see AttentionOp */
     Weight gates, conv, decay, dt_bias, delta_norm; /* DeltaNet */
     Weight mixer_out;
-    Weight mlp_norm, mlp_in /* gate and up */, mlp_out;
+    Weight mlp_norm;
+    Weight mlp_in[MAX_PARTS]; /* one part as LINEAR_SWIGLU has it, or the gate and then up */
+    Weight mlp_out;
 } LayerPlan;
+
+enum { LAYER_MATRICES = 2 * MAX_PARTS + 3, LAYER_WEIGHTS = LAYER_MATRICES + 9 };
+
+/* The matrices, and then the arrays. Some have no rows. */
+static inline void plan_layer_weights(LayerPlan *layer, Weight *weights[LAYER_WEIGHTS]) {
+    Weight *singles[] = {&layer->gates,      &layer->mixer_out,  &layer->mlp_out,
+                         &layer->mixer_norm, &layer->mixer_bias, &layer->q_norm,
+                         &layer->k_norm,     &layer->conv,       &layer->decay,
+                         &layer->dt_bias,    &layer->delta_norm, &layer->mlp_norm};
+    _Static_assert(sizeof singles == (LAYER_WEIGHTS - 2 * MAX_PARTS) * sizeof(Weight *), "");
+    for (int i = 0; i < MAX_PARTS; i++) {
+        *weights++ = &layer->mixer_in[i];
+        *weights++ = &layer->mlp_in[i];
+    }
+    memcpy(weights, singles, sizeof singles);
+}
+
+static inline void plan_layer_matrices(const LayerPlan *layer, Weight matrices[LAYER_MATRICES]) {
+    LayerPlan copy = *layer;
+    Weight *weights[LAYER_WEIGHTS];
+    plan_layer_weights(&copy, weights);
+    for (int i = 0; i < LAYER_MATRICES; i++)
+        matrices[i] = *weights[i];
+}
 
 typedef struct {
     Weight embedding_norm, hidden_norm, fc, norm;
@@ -34,6 +76,7 @@ typedef struct {
     bool has_mtp;
     MtpPlan mtp;
     int attention_layers, delta_layers; /* of the target */
+    bool cyclic_heads;                  /* see StatePool */
     KvType kv_type;
     uint64_t weight_bytes;
 } ModelPlan;
@@ -49,7 +92,13 @@ static inline KvPool plan_kv_pool(const ModelPlan *plan, void *pages) {
 static inline StatePool plan_state_pool(const ModelPlan *plan, void *slots) {
     const ModelConfig *config = &plan->config;
     size_t offset = (config->hidden * sizeof(float) + 255) / 256 * 256;
-    StatePool pool = {slots, 0, offset, plan->delta_layers, config->key_heads, config->value_heads};
+    StatePool pool = {slots,
+                      0,
+                      offset,
+                      plan->delta_layers,
+                      config->key_heads,
+                      config->value_heads,
+                      plan->cyclic_heads};
     pool.slot_bytes = offset + pool.layers * delta_layer_floats(&pool) * sizeof(float);
     return pool;
 }

@@ -2,10 +2,8 @@
 #pragma once
 
 #include "backend/backend.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/container.h"
 #include "model/plan.h"
-
-enum { MAX_SOURCES = 3 };
 
 typedef enum {
     /* Matrices */
@@ -15,14 +13,20 @@ typedef enum {
     RECIPE_JOIN,        /* the sources, end to end */
     RECIPE_ONE_PLUS,    /* 1 + x */
     RECIPE_DECAY,       /* -exp(x) */
+    RECIPE_NEGATIVE,    /* x, which is -exp() of something already */
     RECIPE_CONV,        /* [channels][taps] to [taps][channels] */
     RECIPE_FREQUENCIES, /* RoPE's, from the config */
 } RecipeKind;
 
+enum { NO_LAYER = -1 };
+
 typedef struct {
     RecipeKind kind;
     Weight weight;
-    const Tensor *sources[MAX_SOURCES]; /* NULL after the last; none for random weights */
+    int layer; /* or NO_LAYER; the MTP head's is `config.layers` */
+    int source_count;
+    TensorRole roles[MAX_PARTS];
+    StoredMatrix sources[MAX_PARTS]; /* with no `codes` for random weights */
 } Recipe;
 
 static inline bool recipe_is_matrix(const Recipe *recipe) {
@@ -32,15 +36,16 @@ static inline bool recipe_is_matrix(const Recipe *recipe) {
 /* An open checkpoint, checked against its config, and the plan for it. */
 typedef struct {
     ModelPlan plan;
-    Format format;       /* of the large matrices */
-    uint64_t parameters; /* in the plan */
-    Safetensors *files;  /* NULL for random weights */
-    Recipe *recipes;
+    Format format;        /* that holds the most of the layers' parameters */
+    uint64_t parameters;  /* in the plan */
+    Container *container; /* NULL for random weights */
+    Recipe *recipes;      /* in the order of their offsets */
     int recipe_count;
 } Checkpoint;
 
-/* Reads headers only. Of the options it uses `quant`, `kv_type` and `speculation`. */
-Checkpoint *checkpoint_open(const char *folder, const Backend *backend, const Options *options,
+/* `path` is a folder or a GGUF file. Reads headers and a few scalars. Of the options it uses
+ * `quant`, `kv_type` and `speculation`. */
+Checkpoint *checkpoint_open(const char *path, const Backend *backend, const Options *options,
                             Error *error);
 
 /* For a config with `random_weights`, such as synthetic_config() gives. With no backend, the plan

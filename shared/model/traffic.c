@@ -8,13 +8,12 @@ uint64_t traffic_of_weight(Weight weight) {
 }
 
 Traffic traffic_of_layer(const ModelPlan *plan, const LayerPlan *layer, int entries) {
-    const Weight weights[] = {
-        layer->mixer_norm, layer->mixer_in, layer->mixer_bias, layer->q_norm,  layer->k_norm,
-        layer->gates,      layer->conv,     layer->decay,      layer->dt_bias, layer->delta_norm,
-        layer->mixer_out,  layer->mlp_norm, layer->mlp_in,     layer->mlp_out};
+    LayerPlan copy = *layer;
+    Weight *weights[LAYER_WEIGHTS];
+    plan_layer_weights(&copy, weights);
     Traffic traffic = {0};
-    for (size_t i = 0; i < COUNT_OF(weights); i++)
-        traffic.weights += traffic_of_weight(weights[i]);
+    for (int i = 0; i < LAYER_WEIGHTS; i++)
+        traffic.weights += traffic_of_weight(*weights[i]);
     KvPool kv = plan_kv_pool(plan, NULL);
     StatePool states = plan_state_pool(plan, NULL);
     if (layer->is_delta)
@@ -53,8 +52,8 @@ double traffic_row_flops(const ModelPlan *plan) {
     double flops = 0;
     for (const LayerPlan *layer = plan->layers; layer < plan->layers + plan->config.layers;
          layer++) {
-        const Weight matrices[] = {layer->mixer_in, layer->gates, layer->mixer_out, layer->mlp_in,
-                                   layer->mlp_out};
+        Weight matrices[LAYER_MATRICES];
+        plan_layer_matrices(layer, matrices);
         for (size_t i = 0; i < COUNT_OF(matrices); i++)
             flops += 2.0 * matrices[i].rows * matrices[i].columns;
     }

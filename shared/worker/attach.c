@@ -1,5 +1,6 @@
 #include "worker/attach.h"
 
+#include <poll.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -14,20 +15,42 @@ typedef struct {
     Service *service;
     Model *model;
     Bus *cache;
-    int connection;
-    bool asked, answered, ok;
+    Tie *tie;
+    bool asked, failed;
     Error *error;
 } Attachment;
 
-/* Connects for descriptors before asking for the plan. If the two then come from different caches,
- * the first has died, and the connection says so. */
+static bool has_event(int fd, short event) {
+    return poll(&(struct pollfd){fd, event, 0}, 1, 0) > 0;
+}
+
+bool tie_is_broken(const Tie *tie, Service *service) {
+    if (!has_event(tie->connection, POLLRDHUP))
+        return false;
+    service_start_again(service, "the cache has gone, and its memory must go with it");
+    return true;
+}
+
+void tie_close(const Tie *tie) {
+    if (tie->connection >= 0)
+        close(tie->connection);
+    if (tie->pools_lock >= 0)
+        close(tie->pools_lock);
+}
+
+/* Asks for the plan only once the descriptors are waiting. If the two then come from different
+ * caches, the first has died, and the connection says so. */
 static void try_to_ask(evutil_socket_t fd, short what, void *argument) {
     (void)fd, (void)what;
     Attachment *a = argument;
+    Tie *tie = a->tie;
     const char *run_dir = a->service->options.run_dir;
-    if (a->connection < 0)
-        a->connection = descriptors_connect(run_dir);
-    if (a->connection >= 0 && !a->asked) {
+    if (tie->connection < 0 && (tie->connection = descriptors_connect(run_dir)) < 0)
+        return;
+    if (tie->pools_lock < 0 && (tie->pools_lock = locks_hold_pools(run_dir, a->error)) < 0) {
+        a->failed = true;
+        event_base_loopbreak(a->service->events);
+    } else if (!tie_is_broken(tie, a->service) && !a->asked && has_event(tie->connection, POLLIN)) {
         Envelope envelope = {.which_body = Envelope_attach_tag};
         snprintf(envelope.attach.version, sizeof envelope.attach.version, "%s", coppice_version);
         a->asked = bus_send(a->cache, 0, &envelope, NULL, 0);
@@ -49,7 +72,7 @@ static bool map_pools(Attachment *a, const Attached *attached) {
     model->backend = device_open(choice, &a->service->options, a->error);
     if (!model->backend)
         return false;
-    int fds[MAX_DESCRIPTORS], count = descriptors_receive(a->connection, fds);
+    int fds[MAX_DESCRIPTORS], count = descriptors_receive(a->tie->connection, fds);
     if (count < 0)
         return error_set(a->error, "the cache went away before sharing its memory");
     for (int i = 0; i < POOL_COUNT; i++) {
@@ -65,6 +88,7 @@ static bool map_pools(Attachment *a, const Attached *attached) {
 static void on_answer(void *context, const Message *message) {
     Attachment *a = context;
     const Envelope *envelope = message->envelope;
+    a->failed = true;
     if (envelope->which_body == Envelope_failure_tag) {
         error_format(a->error, "%s", envelope->failure.text);
     } else if (envelope->which_body != Envelope_attached_tag ||
@@ -72,17 +96,16 @@ static void on_answer(void *context, const Message *message) {
         error_format(a->error, "the cache is of another build of version %s", coppice_version);
     } else {
         memcpy(&a->model->plan, message->payload, sizeof(ModelPlan));
-        a->ok = map_pools(a, &envelope->attached);
+        a->failed = !map_pools(a, &envelope->attached) && !tie_is_broken(a->tie, a->service);
     }
-    a->answered = true;
     event_base_loopbreak(a->service->events);
 }
 
-bool attach_to_cache(Service *service, Model *model, int *connection, Error *error) {
-    Attachment a = {.service = service, .model = model, .connection = -1, .error = error};
+bool attach_to_cache(Service *service, Model *model, Tie *tie, Error *error) {
+    Attachment a = {.service = service, .model = model, .tie = tie, .error = error};
     BusConfig config = {service->events, service->options.run_dir, role_name(ROLE_CACHE), on_answer,
                         &a};
-    *connection = -1;
+    *tie = (Tie){-1, -1};
     a.cache = bus_connect(&config, service->boot_id, error);
     if (!a.cache)
         return false;
@@ -91,9 +114,5 @@ bool attach_to_cache(Service *service, Model *model, int *connection, Error *err
     service_run(service);
     event_free(retry);
     bus_close(a.cache);
-    if (a.ok)
-        *connection = a.connection;
-    else if (a.connection >= 0)
-        close(a.connection);
-    return a.ok || !a.answered;
+    return !a.failed;
 }

@@ -4,7 +4,16 @@
 #include "bus/service.h"
 #include "model/model.h"
 
-/* Waits for the cache, however long it loads. On success `*connection` is a socket that becomes
- * readable when that cache has gone; it is -1 if a stop signal came first. The caller closes the
- * model in every case. */
-bool attach_to_cache(Service *service, Model *model, int *connection, Error *error);
+typedef struct {
+    int connection; /* becomes readable when that cache has gone */
+    int pools_lock; /* keeps a new cache from allocating beside this one's memory */
+} Tie;
+
+/* Waits for the cache, however long it loads. If the service is stopped meanwhile, or the cache
+ * dies, the result is true and the service `is_stopped`. The caller closes the model in every
+ * case, and then the tie. */
+bool attach_to_cache(Service *service, Model *model, Tie *tie, Error *error);
+void tie_close(const Tie *tie);
+
+/* If the cache has gone, this stops the service: its memory must go with it. */
+bool tie_is_broken(const Tie *tie, Service *service);

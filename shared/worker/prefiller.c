@@ -1,6 +1,7 @@
 #include "worker/prefiller.h"
 
 #include "base/memory.h"
+#include "base/profile.h"
 #include "model/batcher.h"
 #include "model/forward.h"
 
@@ -63,6 +64,8 @@ bool prefiller_step(Prefiller *p, Prompt *prompt, Error *error) {
     size_t width = model->plan.config.hidden;
     int rows = MIN(prompt->count - prompt->computed, p->forward.max_rows);
     REQUIRE(rows > 0);
+    profile_begin("chunk", 0);
+    profile_describe("%d tokens after %d", rows, prompt->computed);
     backend->mark(backend, MARK_START);
     if (prompt->computed == lease->cached && lease->partial_page >= 0)
         model_copy_page(model, lease->pages[lease->cached / PAGE_TOKENS], lease->partial_page);
@@ -85,7 +88,9 @@ bool prefiller_step(Prefiller *p, Prompt *prompt, Error *error) {
     model_copy_hidden(model, model_slot_hidden(model, lease->slot), hidden + (rows - 1) * width);
     backend->mark(backend, MARK_END);
     prompt->computed += rows;
-    return backend->finish(backend, error);
+    bool ok = backend->finish(backend, error);
+    profile_end();
+    return ok;
 }
 
 float prefiller_step_ms(const Prefiller *p) {

@@ -9,8 +9,11 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
+#include "base/watchdog.h"
+#include "bus/locks.h"
 
 enum { TIMEOUT_MS = 5000, NAP_MS = 20 /* a holder that dies rings no bell */ };
+enum { LOOK_MS = 250 }; /* between looks for a silent worker */
 
 /* Bytes of the file. A worker holds the doorway while it waits for the turn, which keeps the last
  * holder from taking the turn straight back. */
@@ -22,7 +25,7 @@ static char *path_in(const char *run_dir) {
 
 Turn turn_open(const char *run_dir) {
     char *path = path_in(run_dir);
-    Turn turn = {.fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600)};
+    Turn turn = {run_dir, .fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600)};
     free(path);
     void *bell = turn.fd >= 0 && posix_fallocate(turn.fd, 0, sizeof *turn.bell) == 0
                      ? mmap(NULL, sizeof *turn.bell, PROT_READ | PROT_WRITE, MAP_SHARED, turn.fd, 0)
@@ -53,13 +56,29 @@ static bool set_lock(const Turn *turn, int byte, short type) {
     return fcntl(turn->fd, F_OFD_SETLK, &lock) == 0;
 }
 
+static bool is_a_worker_silent(const Turn *turn) {
+    int count;
+    Holder *holders = locks_list(turn->run_dir, &count);
+    bool is_silent = false;
+    for (int i = 0; i < count; i++)
+        is_silent |= role_is_worker(holders[i].role) && holders[i].presence == PRESENCE_SILENT;
+    free(holders);
+    return is_silent;
+}
+
 static bool lock_by(const Turn *turn, int byte, double deadline) {
-    for (;;) {
+    for (double look_at = clock_ms() + LOOK_MS;;) {
         unsigned rings = atomic_load(turn->bell);
         if (set_lock(turn, byte, F_WRLCK))
             return true;
         if (clock_ms() >= deadline)
             return false;
+        if (clock_ms() >= look_at) {
+            if (is_a_worker_silent(turn))
+                return false;
+            look_at += LOOK_MS;
+        }
+        watchdog_note_progress();
         syscall(SYS_futex, turn->bell, FUTEX_WAIT, rings,
                 &(struct timespec){.tv_nsec = NAP_MS * 1000000L}, NULL, 0);
     }

@@ -1,9 +1,10 @@
 #include "worker/worker.h"
 
-#include <unistd.h>
-
+#include "base/clock.h"
 #include "base/memory.h"
+#include "base/profile.h"
 #include "worker/attach.h"
+#include "worker/kernel_spans.h"
 #include "worker/turn.h"
 
 typedef struct {
@@ -11,12 +12,23 @@ typedef struct {
     const WorkerKind *kind;
     void *state;
     Turn turn;
+    Tie tie;
     struct event *next_step;
+    uint32_t gateway, last_gateway; /* by their Abandons; 0 for none */
+    bool owes_echo;
 } Worker;
 
 static void schedule_step(const Worker *worker) {
     if (worker->kind->has_work(worker->state) && !evtimer_pending(worker->next_step, NULL))
         evtimer_add(worker->next_step, &(struct timeval){0});
+}
+
+static void echo_when_abandoned(Worker *worker) {
+    if (!worker->owes_echo || !worker->kind->abandon(worker->state, worker->gateway))
+        return;
+    Envelope echo = {.which_body = Envelope_abandon_tag, .abandon.keep = worker->gateway};
+    bus_send(worker->service->gateway, 0, &echo, NULL, 0);
+    worker->owes_echo = false;
 }
 
 static void on_step(evutil_socket_t fd, short what, void *argument) {
@@ -25,36 +37,55 @@ static void on_step(evutil_socket_t fd, short what, void *argument) {
     if (!worker->kind->has_work(worker->state))
         return;
     Error error;
+    profile_begin("turn", 0);
     turn_take(&worker->turn);
+    profile_end();
+    double start = clock_ms();
     bool ok = worker->kind->step(worker->state, &error);
+    worker->service->hello.busy_seconds += (clock_ms() - start) / 1000;
     turn_give(&worker->turn);
-    if (ok)
+    if (ok) {
+        death_set_requests(NULL, 0);
+        echo_when_abandoned(worker);
         schedule_step(worker);
-    else
+    } else if (!tie_is_broken(&worker->tie, worker->service)) { /* which a GPU takes badly */
         service_fail(worker->service, &error);
+    }
 }
 
 static void on_message(void *context, const Message *message) {
     Worker *worker = context;
-    worker->kind->handle(worker->state, message);
+    const Envelope *envelope = message->envelope;
+    if (envelope->which_body == Envelope_abandon_tag) {
+        if (envelope->abandon.keep != worker->gateway)
+            worker->last_gateway = worker->gateway;
+        worker->gateway = envelope->abandon.keep;
+        worker->owes_echo = true;
+        echo_when_abandoned(worker);
+    } else if (!worker->last_gateway || gateway_of(envelope->request) != worker->last_gateway) {
+        /* A dead gateway's last jobs can be read after its successor's first message. */
+        worker->kind->handle(worker->state, message);
+    }
     schedule_step(worker);
 }
 
-/* Mappings would keep the dead cache's memory alive beside its successor's. */
 static void on_cache_gone(evutil_socket_t fd, short what, void *argument) {
     (void)fd, (void)what;
-    service_fail(argument, &(Error){"the cache has gone, and its memory must go with it"});
+    Worker *worker = argument;
+    tie_is_broken(&worker->tie, worker->service);
 }
 
-static bool work(Worker *worker, const Model *model, int connection, Error *error) {
+static bool work(Worker *worker, const Model *model, Error *error) {
     Service *service = worker->service;
+    kernel_spans_add(model->backend);
     worker->state = worker->kind->start(service, model, error);
     if (!worker->state)
         return false;
     if (model->backend->is_host)
         worker->turn = turn_open(service->options.run_dir);
     worker->next_step = evtimer_new(service->events, on_step, worker);
-    struct event *watch = event_new(service->events, connection, EV_READ, on_cache_gone, service);
+    struct event *watch =
+        event_new(service->events, worker->tie.connection, EV_READ, on_cache_gone, worker);
     REQUIRE(worker->next_step && watch && event_add(watch, NULL) == 0);
 
     bool ok = service_join(service, on_message, worker, error);
@@ -70,13 +101,11 @@ static bool work(Worker *worker, const Model *model, int connection, Error *erro
 
 bool worker_run(Service *service, const WorkerKind *kind, Error *error) {
     Model *model = xcalloc(1, sizeof *model);
-    int connection;
-    bool ok = attach_to_cache(service, model, &connection, error);
-    if (connection >= 0) {
-        ok = work(&(Worker){service, kind, .turn.fd = -1}, model, connection, error);
-        close(connection);
-    }
+    Worker worker = {service, kind, .turn.fd = -1};
+    bool ok = attach_to_cache(service, model, &worker.tie, error) &&
+              (service->is_stopped || work(&worker, model, error));
     model_close(model);
+    tie_close(&worker.tie);
     free(model);
     return ok;
 }

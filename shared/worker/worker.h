@@ -9,9 +9,18 @@ typedef struct {
     void *(*start)(Service *service, const Model *model, Error *error);
     BusHandler *handle;
     bool (*has_work)(const void *state);
-    bool (*step)(void *state, Error *error); /* a failure is the device's, and ends the process */
+    /* It names its requests to death_set_requests(). A failure is the device's, and ends the
+     * process. */
+    bool (*step)(void *state, Error *error);
+    /* Cancels the jobs of every gateway but that one. True once none is left. */
+    bool (*abandon)(void *state, uint32_t keep);
     void (*stop)(void *state);
 } WorkerKind;
+
+/* The high half of a request's number names the gateway that chose it. */
+static inline uint32_t gateway_of(uint64_t request) {
+    return (uint32_t)(request >> 32);
+}
 
 /* Attaches to the cache, joins the gateway and works until stopped. */
 bool worker_run(Service *service, const WorkerKind *kind, Error *error);

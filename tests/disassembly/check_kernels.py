@@ -12,10 +12,12 @@ from typing import NamedTuple
 
 THOR = "sm_110a"
 MOST_PER_WEIGHT = 4
-ON_TENSOR_CORES = ("attention::flash", "delta::prepare", "delta::recur")  # and the products
+MOST_PER_TUNED_WEIGHT = 5.5  # in Q4_K, Q5_K and Q6_K; a Thor has time for 8 to 12
+ON_TENSOR_CORES = ("attention::flash", "delta::prepare", "delta::recur", "decode::general_product")
 NO_CONVERSION = "no hardware FP4 conversion"
 
 CONVERSION = r"F2FP\.F16\.E2M1"  # of two weights
+SCALING = r"HFMA2\S* R\d+, R\d"  # of two weights, by their group's scale and offset
 TENSOR_CORE = r"HMMA\."
 WIDE_LOAD = r"LDG(STS)?\.\S*\b(128|256)\b"
 
@@ -51,7 +53,7 @@ def loops_in(code):
     return [[i for i in code if start <= i.address <= end] for start, end in ends.items()]
 
 
-def judge_product(code):
+def judge_product(code, conversion=CONVERSION, most=MOST_PER_WEIGHT):
     """Gives instructions for each weight in the inner loop, or None, and what is wrong, or None.
 
     That loop is the smallest that loads, converts and multiplies. Each of its instructions counts
@@ -59,7 +61,7 @@ def judge_product(code):
     """
     loops = loops_in(code)
     for pattern, lack in (
-        (CONVERSION, NO_CONVERSION),
+        (conversion, NO_CONVERSION if conversion == CONVERSION else "no scaling"),
         (TENSOR_CORE, "no tensor-core instruction"),
         (WIDE_LOAD, "no 16-byte load"),
     ):
@@ -67,10 +69,10 @@ def judge_product(code):
         if not loops:
             return None, f"{lack} in the inner loop"
     loop = min(loops, key=len)
-    if count(loop, r"CALL") or not all(count(inner, CONVERSION) for inner in loops_in(loop)):
+    if count(loop, r"CALL") or not all(count(inner, conversion) for inner in loops_in(loop)):
         return None, "the inner loop has a call or a loop of unknown length"
-    cost = len(loop) / (2 * count(loop, CONVERSION))
-    return cost, None if cost < MOST_PER_WEIGHT else f"{cost:.2f} instructions for each weight"
+    cost = len(loop) / (2 * count(loop, conversion))
+    return cost, None if cost < most else f"{cost:.2f} instructions for each weight"
 
 
 def parse_frames(usage):
@@ -111,12 +113,15 @@ def nvfp4_products(kernels):
     return {name: code for name, code in sorted(kernels.items()) if name.startswith(prefix)}
 
 
-def check_products(kernels):
-    products = nvfp4_products(kernels)
+def tuned_products(kernels):
+    return {name: code for name, code in sorted(kernels.items()) if "tuned_product<" in name}
+
+
+def check_products(kind, products, *criteria):
     if not products:
-        yield f"there is no NVFP4 product for {THOR}"
+        yield f"there is no {kind} product for {THOR}"
     for name, code in products.items():
-        cost, problem = judge_product(code)
+        cost, problem = judge_product(code, *criteria)
         if problem:
             yield f"{name}: {problem}"
         else:
@@ -156,7 +161,8 @@ def main():
     arguments = parser.parse_args()
     kernels = disassemble(arguments.objects, "-arch", THOR)
     problems = [
-        *check_products(kernels),
+        *check_products("NVFP4", nvfp4_products(kernels)),
+        *check_products("tuned", tuned_products(kernels), SCALING, MOST_PER_TUNED_WEIGHT),
         *check_tensor_cores(kernels),
         *check_frames(arguments.objects, kernels),
         *check_control(arguments.control),

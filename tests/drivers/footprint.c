@@ -6,8 +6,8 @@
 #include "checkpoint/synthetic.h"
 #include "model/device.h"
 #include "model/load.h"
-#include "services/cache/budget.h"
 #include "services/decode/decoder.h"
+#include "worker/budget.h"
 #include "worker/prefiller.h"
 #include "worker/sizes.h"
 

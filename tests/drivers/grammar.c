@@ -44,13 +44,15 @@ static void add_parsed(json_object *description, const Buffer *text, json_object
         json_object_array_add(tools, tool);
     }
     bool xml = strcmp(json_text(description, "call_format", ""), "xml") == 0;
-    Reply *reply =
-        reply_new(&(ReplyRules){.may_think = json_flag(description, "may_think", false),
-                                .in_reasoning = json_flag(description, "in_reasoning", false),
-                                .call_form = xml ? &xml_call_form : &json_call_form,
-                                .tools = tools,
-                                .calls_enforced = listed,
-                                .content_enforced = json_member(description, "schema")});
+    Reply *reply = reply_new(
+        &(ReplyRules){.may_think = json_flag(description, "may_think", false),
+                      .in_reasoning = json_flag(description, "in_reasoning", false),
+                      .call_form = xml ? &xml_call_form : &json_call_form,
+                      .tools = tools,
+                      .calls_enforced = listed,
+                      .calls_alone = json_member(description, "schema") ||
+                                     strcmp(json_text(description, "calls", ""), "required") == 0,
+                      .content_enforced = json_member(description, "schema")});
     Pieces pieces = {0};
     reply_feed(reply, span_of(text), &pieces);
     reply_finish(reply, false, &pieces);

@@ -68,6 +68,9 @@ static bool encode(Tokenizer *tokenizer, const char *command, int context, const
 static void describe(const VocabularyInfo *info, json_object *answer) {
     add_number(answer, "count", info->count);
     add_ids(answer, "stop_tokens", info->stop_tokens, info->stop_tokens_count);
+    add_number(answer, "temperature", info->defaults.temperature);
+    add_number(answer, "top_k", info->defaults.top_k);
+    add_number(answer, "top_p", info->defaults.top_p);
     add_number(answer, "call_format", info->call_format);
     add_number(answer, "has_reasoning", info->has_reasoning);
 }

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -9,14 +10,16 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import openai
 
-TIMEOUT = 120  # seconds; only a hang gets this far
+SANITIZE = os.environ.get("COPPICE_TEST_SANITIZE", "")  # make's variable, for the build under test
+SLOWDOWN = 15 if SANITIZE else 1
+TIMEOUT = 120 * SLOWDOWN  # seconds; only a hang gets this far
 
 # Loopback requests must not follow a proxy variable.
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -36,6 +39,18 @@ def wait_until(condition, what, timeout=TIMEOUT):
             raise TimeoutError(f"gave up waiting for {what}")
         time.sleep(0.02)
     return value
+
+
+def state_of(pid):
+    """The kernel's letter for a process or a thread: R, S, T, Z and so on."""
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0]
+
+
+def is_running(pid):
+    try:
+        return state_of(pid) != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
 
 
 class Response(NamedTuple):
@@ -63,14 +78,19 @@ class Response(NamedTuple):
 class Server:
     """`with Server(build, model, "--context", "256") as server:` gives a server that is ready.
 
-    Leaving the block stops it, and fails if it won't stop or a sanitizer has reported.
+    Leaving the block stops it, and fails if it won't stop, a sanitizer has reported, or a service
+    has died of anything but SIGKILL, which a restart would otherwise hide.
     """
+
+    expects_faults = False
 
     def __init__(self, build, model, *flags, env=None):
         self.build, self.model = Path(build), model
         self.flags = [str(flag) for flag in flags]
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("COPPICE_")}
-        self.env = inherited | (env or {})
+        ours = ("COPPICE_", "XDG_STATE_HOME")
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(ours)}
+        patience = {"COPPICE_HANG_TIMEOUT": str(TIMEOUT), "COPPICE_DRAIN_TIMEOUT": str(TIMEOUT)}
+        self.env = inherited | (patience if SANITIZE else {}) | (env or {})
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.api_key = self.env.get("COPPICE_API_KEY")
@@ -84,6 +104,7 @@ class Server:
         self._folder = tempfile.TemporaryDirectory(prefix="coppice-test-")
         self.run_dir = Path(self._folder.name) / "run"
         self._log_path = Path(self._folder.name) / "log"
+        self._state = Path(self._folder.name) / "state"
         try:
             self.start()
         except BaseException:
@@ -93,27 +114,36 @@ class Server:
 
     def __exit__(self, *_):
         self._close()
+        # For a process that has an environment of its own, and so escapes conftest.py.
         assert "Sanitizer" not in self.log and "runtime error:" not in self.log
+        assert self.expects_faults or not self._faults, "\n".join(self._faults)
+
+    def _death_reports(self):
+        return self._state.glob("coppice/death-*")
 
     def _close(self):
         try:
             self.stop()
         finally:
             self._final_log = self.log
+            reports = [path.read_text() for path in self._death_reports()]
+            self._faults = [
+                text for text in reports if not re.search("signal 9 |\nkilled: by", text)
+            ]
             print(self._final_log)  # pytest shows it when a test fails
             self._folder.cleanup()
 
-    def spawn(self, program, *arguments, run_dir=None):
+    def spawn(self, program, *arguments, run_dir=None, prefix=(), flags=()):
         """Starts one of the build's programs with this server's options and log."""
         options = ["--model", self.model, "--port", str(self.port)]
         options += ["--run-dir", run_dir or self.run_dir]
         with self._log_path.open("ab") as log:
             return subprocess.Popen(
-                [self.build / "bin" / program, *arguments, *options, *self.flags],
+                [*prefix, self.build / "bin" / program, *arguments, *options, *self.flags, *flags],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=self.env,
+                env={"XDG_STATE_HOME": str(self._state)} | self.env,
             )
 
     def start(self):
@@ -131,7 +161,30 @@ class Server:
         wait_until(reached, f"/health to answer {status}")
 
     def stop(self):
-        end_process(self.process)
+        """By SIGINT, so that a request that a test has left open holds nothing up."""
+        end_process(self.process, signal.SIGINT)
+
+    def pids(self, role):
+        return [s["pid"] for s in self.get("/health").json["services"] if s["role"] == role]
+
+    def metric(self, name, **labels):
+        """The sum of the series that have these labels; None if there is none."""
+        series = re.findall(rf"^{name}({{.*}})? (\S+)$", self.get("/metrics").text, re.MULTILINE)
+        wanted = [f'{label}="{value}"' for label, value in labels.items()]
+        values = [float(value) for has, value in series if all(part in has for part in wanted)]
+        return sum(values) if values else None
+
+    def wait_for_no_leases(self):
+        """The cache's figures come with its heartbeats, so it waits for one that is new."""
+
+        def beat():
+            return self.metric("coppice_service_cpu_seconds_total", role="cache")
+
+        def leased():
+            return [self.metric(f"coppice_pool_{of}", state="leased") for of in ("pages", "slots")]
+
+        last = beat()
+        wait_until(lambda: beat() != last and leased() == [0, 0], "every lease to end")
 
     @property
     def log(self):
@@ -143,14 +196,15 @@ class Server:
     @contextmanager
     def paused(self, role):
         """Holds the services of that role still, so that requests pile up before them."""
-        pids = [s["pid"] for s in self.get("/health").json["services"] if s["role"] == role]
+        pids = self.pids(role)
         try:
             for pid in pids:
                 os.kill(pid, signal.SIGSTOP)
             yield
         finally:
             for pid in pids:
-                os.kill(pid, signal.SIGCONT)
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGCONT)
 
     def open(self, method, path, body=None, headers=None):
         """As request(), but gives urllib's response as soon as its headers are there."""
@@ -187,13 +241,38 @@ class Server:
         )
 
 
-def end_process(process):
+class SeparateServices(Server):
+    """Starts only the gateway, and then whichever services the test adds."""
+
+    def start(self):
+        self.services = []
+        self.process = self.spawn("coppice-gateway")
+        self.wait_for_health(503)
+
+    def add(self, *roles, **how):
+        """A role may be a program's path. Gives the last one's process."""
+        for role in roles:
+            self.services.append(
+                self.spawn(role if isinstance(role, Path) else f"coppice-{role}", **how)
+            )
+        return self.services[-1]
+
+    def stop(self):
+        for process in [self.process, *reversed(self.services)]:
+            end_process(process, signal.SIGINT)
+
+    def _death_reports(self):
+        return self.run_dir.glob("death-*")
+
+
+def end_process(process, number=signal.SIGTERM):
     """Asks a child to stop, and fails if it has to be killed."""
     if process is None or process.poll() is not None:
         return
-    process.send_signal(signal.SIGTERM)
+    process.send_signal(signal.SIGCONT)
+    process.send_signal(number)
     try:
-        process.wait(timeout=30)
+        process.wait(timeout=TIMEOUT / 4)
     except subprocess.TimeoutExpired:
         process.kill()
         process.wait()

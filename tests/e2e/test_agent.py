@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import Server
+from harness import TIMEOUT, Server
 
 pytestmark = [
     pytest.mark.agent,
@@ -40,7 +40,7 @@ def run_agent(server, dialect, task):
     model |= {"cost_tracking": "ignore_errors", "model_kwargs": settings | {"max_tokens": 400}}
     config = json.dumps({"agent": {"step_limit": TURNS}, "model": model})
     script = Path(__file__).with_name("recording_agent.py")
-    output = subprocess.check_output([sys.executable, script, config, task], timeout=600)
+    output = subprocess.check_output([sys.executable, script, config, task], timeout=5 * TIMEOUT)
     report = json.loads(output.splitlines()[-1])
     assert [event for event, _ in report["refused"] if event.startswith("socket")] == []
     return report

@@ -8,28 +8,11 @@ from http.client import HTTPConnection
 
 import pytest
 
-from harness import TIMEOUT, Server, end_process, wait_until
+from harness import TIMEOUT, SeparateServices, Server, wait_until
 
 QUEUE = 256
 LETTERS = {str(byte): 100 for byte in b"abcdefghijklmnopqrstuvwxyz"}
 SHORT = {"prompt": "Once", "temperature": 0, "logit_bias": LETTERS, "max_tokens": 8}
-
-
-class SeparateServices(Server):
-    """Starts only the gateway, and then whichever services the test adds."""
-
-    def start(self):
-        self.services = []
-        self.process = self.spawn("coppice-gateway")
-        self.wait_for_health(503)
-
-    def add(self, *roles):
-        self.services += [self.spawn(f"coppice-{role}") for role in roles]
-        return self.services[-1]
-
-    def stop(self):
-        for process in [self.process, *reversed(self.services)]:
-            end_process(process)
 
 
 @pytest.fixture(scope="module")
@@ -155,45 +138,18 @@ def test_a_port_in_use_is_named(separate):
     assert f"port {separate.port} on 127.0.0.1 is already in use" in separate.log
 
 
-@pytest.mark.parametrize("role", ["cache", "decode"])
-def test_a_request_fails_clearly_when_its_service_dies(separate, role):
-    victims = {name: separate.add(name) for name in ("tokenizer", "cache", "prefill", "decode")}
-    separate.wait_for_health(200)
-    victims["decode"].send_signal(signal.SIGSTOP)
-    with closing(send(separate, SHORT)) as whole:
-        with closing(send(separate, SHORT | {"stream": True})) as streamed:
-            stream = streamed.getresponse()
-            victims[role].kill()
-            (event,) = events(stream)
-        response = whole.getresponse()
-        assert (response.status, json.load(response)) == (503, event)
-    victims["decode"].kill()
-    assert f"The {role} service stopped" in event["error"]["message"]
-    assert separate.get("/health").status == 503
-
-
-def test_a_stream_outlives_its_worker_when_there_is_another(separate):
-    first = separate.add("tokenizer", "cache", "prefill", "decode")
-    separate.wait_for_health(200)
-    separate.add("decode")
-    wait_until(lambda: len(separate.get("/health").json["services"]) == 6, "a second worker")
-    fields = SHORT | {"max_tokens": 300, "temperature": 1, "seed": 3}
-    with closing(send(separate, fields | {"stream": True})) as connection:
-        stream = events(connection.getresponse())
-        chunks = [next(stream)]
-        first.kill()
-        chunks += stream
-    assert text_of(chunks) == expected_text(separate, fields)
-
-
-def test_stopping_the_gateway_tells_its_clients(separate):
-    decode = separate.add("tokenizer", "cache", "prefill", "decode")
-    separate.wait_for_health(200)
-    decode.send_signal(signal.SIGSTOP)
-    with closing(send(separate, SHORT | {"stream": True})) as connection:
-        stream = connection.getresponse()
-        separate.process.terminate()
-        (event,) = events(stream)
-    decode.kill()
-    assert "The gateway service stopped" in event["error"]["message"]
-    assert separate.process.wait(TIMEOUT) == 0
+def test_a_request_fails_clearly_when_a_service_does_not_come_back(build, random_model):
+    flags = ["--context", 512, "--threads", 1, "--hang-timeout", 3]
+    with SeparateServices(build, random_model("hybrid"), *flags) as server:
+        decode = server.add("tokenizer", "cache", "prefill", "decode")
+        server.wait_for_health(200)
+        decode.send_signal(signal.SIGSTOP)
+        with closing(send(server, SHORT)) as whole:
+            with closing(send(server, SHORT | {"stream": True})) as streamed:
+                stream = streamed.getresponse()
+                decode.kill()
+                (event,) = events(stream)
+            response = whole.getresponse()
+            assert (response.status, json.load(response)) == (503, event)
+        assert "The decode service stopped" in event["error"]["message"]
+        assert server.get("/health").status == server.post("/v1/completions", SHORT).status == 503

@@ -1,10 +1,14 @@
 """`coppice bench draft`. It plans with given costs, so its figures don't depend on the clock."""
 
 import json
+import shutil
+import signal
+import subprocess
 
 import pytest
 
-from mocks import run
+from harness import TIMEOUT
+from mocks import clean_environment, run
 
 COLUMNS = ["tokens", "nodes", "steps", "waits", "gb", "ratio", "ms"]
 SAYING = "Hazel is cut every seven years, and oak every fifty."
@@ -79,6 +83,43 @@ def test_mistakes_are_named(build, trace, random_model, kind, flags, status, mes
     result = run(build, "bench", "draft", trace, "--model", random_model(kind), *flags.split())
     assert (result.returncode, result.stdout) == (status, "")
     assert message in result.stderr
+
+
+def test_a_template_that_leaves_out_replies_is_named(build, trace, random_model, tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text("{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}")
+    arguments = ["bench", "draft", trace, "--model", random_model("dense")]
+    result = run(build, *arguments, COPPICE_CHAT_TEMPLATE=str(template))
+    assert result.returncode == 1
+    assert "a, turn 1: the chat template leaves out the reply" in result.stderr
+
+
+def test_an_id_that_the_model_lacks_is_named(build, trace, random_model, tmp_path):
+    model = shutil.copytree(random_model("hybrid"), tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    changes = {"vocab_size": 64, "coppice_random_weights": True}
+    (model / "config.json").write_text(json.dumps(config | changes))
+    result = run(build, "bench", "draft", trace, "--model", model)
+    assert result.returncode == 1 and "which the model lacks" in result.stderr
+
+
+def test_ctrl_c_gives_its_usual_status(build, tmp_path, random_model):
+    trace = tmp_path / "long.jsonl"  # far more work than the test waits for
+    trace.write_text(
+        "".join(
+            json.dumps({"conversation_id": name, "turn": turn, "role": role, "content": SAYING})
+            + "\n"
+            for name in range(300)
+            for turn, role in ((1, "user"), (2, "assistant"))
+        )
+    )
+    command = [build / "bin/coppice", "bench", "draft", trace, "--model", random_model("hybrid")]
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, env=clean_environment()
+    ) as process:
+        assert any("0 of 300 turns" in line for line in process.stderr)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(TIMEOUT) == 130
 
 
 def test_the_cuda_backend_drafts_as_the_cpu_does(build, tmp_path, random_model):

@@ -30,17 +30,23 @@ def test_help_lists_the_commands(build):
 @pytest.mark.parametrize(
     ("command", "page"),
     [
-        ("serve", "operations.md"),
-        ("chat", "operations.md"),
-        ("bench replay", "operations.md"),
+        ("serve", "commands.md"),
+        ("chat", "commands.md"),
+        ("status", "commands.md"),
+        ("profile", "commands.md"),
+        ("download", "commands.md"),
+        ("quantize", "commands.md"),
+        ("bench replay", "measuring.md"),
         ("bench kernels", "measuring.md"),
         ("bench model", "measuring.md"),
+        ("bench draft", "measuring.md"),
+        ("bench quality", "measuring.md"),
     ],
 )
 def test_the_manual_has_every_option(build, command, page):
     result = run(build, *command.split(), "--help")
     flags = [line.split()[0] for line in result.stdout.splitlines() if line.startswith("  --")]
-    manual = (ROOT / "docs" / page).read_text()
+    manual = (ROOT / "docs/reference" / page).read_text()
     assert result.returncode == 0 and flags
     assert [flag for flag in flags if f"`{flag} " not in manual] == []
 

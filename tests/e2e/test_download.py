@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -51,9 +52,10 @@ class Home:
         self.model = self.cache / MODEL_FOLDER
         self.partial = self.model / "blobs" / f"{checksum(WEIGHTS, NEEDED[WEIGHTS])}.incomplete"
 
-    def serve(self, model=MockHub.MODEL, **environment):
+    def serve(self, model=MockHub.MODEL, revision=None, **environment):
         environment = {"HOME": self.folder, "HF_ENDPOINT": self.hub.url} | environment
         arguments = ["serve", "--model", model, "--port", free_port()]
+        arguments += ["--revision", revision] if revision else []
         return run(self.stubs, *arguments, cwd=self.folder, **environment)
 
     def succeeds(self, **environment):
@@ -69,12 +71,14 @@ class Home:
 
     def snapshot(self):
         folder = self.model / "snapshots" / (self.model / "refs" / "main").read_text()
-        return {path.name: path.read_bytes() for path in folder.iterdir()}
+        files = [path for path in folder.rglob("*") if not path.is_dir()]
+        return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
-    def hub_download(self, name):
-        huggingface_hub.hf_hub_download(
-            MockHub.MODEL, name, cache_dir=self.cache, endpoint=self.hub.url, token=False
+    def hub_download(self, name, **more):
+        path = huggingface_hub.hf_hub_download(
+            MockHub.MODEL, name, cache_dir=self.cache, endpoint=self.hub.url, token=False, **more
         )
+        return Path(path).read_bytes()
 
     def leave_partial(self, content):
         self.partial.parent.mkdir(parents=True)
@@ -112,6 +116,26 @@ def test_fetches_the_shards_that_the_index_names(home, hub):
     assert [len(hub.fetches(name)) for name in shards] == [1, 2]
 
 
+def test_an_index_beside_one_file_counts_only_if_it_names_that_file(home, hub):
+    hub.files[INDEX] = index_of("gone-1.safetensors")
+    home.succeeds()
+    assert set(home.snapshot()) == {*NEEDED, INDEX}
+
+    shutil.rmtree(home.cache)
+    hub.files |= {INDEX: index_of(WEIGHTS, "mtp.safetensors"), "mtp.safetensors": b"head"}
+    home.succeeds()
+    assert set(home.snapshot()) == {*NEEDED, INDEX, "mtp.safetensors"}
+
+
+def test_a_modelopt_checkpoint_gets_its_list_of_formats(home, hub):
+    hub.files["config.json"] = b'{"quantization_config": {"quant_method": "modelopt"}}'
+    hub.files["hf_quant_config.json"] = b'{"quantization": {}}'
+    for name in NEEDED:
+        home.hub_download(name)
+    home.succeeds()
+    assert home.snapshot()["hf_quant_config.json"] == b'{"quantization": {}}'
+
+
 def test_a_cached_model_takes_no_network(home, hub):
     del hub.files["generation_config.json"], hub.files["chat_template.jinja"]
     home.succeeds()
@@ -125,11 +149,7 @@ def test_huggingface_hub_reads_our_cache(home):
     scan = huggingface_hub.scan_cache_dir(home.cache)
     assert scan.warnings == []
     assert [(repo.repo_id, repo.nb_files) for repo in scan.repos] == [(MockHub.MODEL, len(NEEDED))]
-    path = huggingface_hub.hf_hub_download(
-        MockHub.MODEL, WEIGHTS, cache_dir=home.cache, local_files_only=True
-    )
-    with open(path, "rb") as weights:
-        assert weights.read() == NEEDED[WEIGHTS]
+    assert home.hub_download(WEIGHTS, local_files_only=True) == NEEDED[WEIGHTS]
 
 
 def test_we_read_the_cache_of_huggingface_hub(home, hub):
@@ -230,8 +250,9 @@ def test_refuses_a_model_too_large_for_the_disk(home, hub):
     "name", ["../../../escape", "sub/escape", "..", "escape?x", "a\x1b[2J", ""]
 )
 def test_refuses_a_shard_name_that_is_not_plain(home, hub, name):
+    del hub.files[WEIGHTS]
     hub.files |= {INDEX: index_of(name), name: b"x"}
-    home.fails("not a plain file name")
+    home.fails("not in a file of this folder" if "/" in name else "not a plain file name")
     assert not list(home.folder.rglob("escape*"))
 
 
@@ -248,7 +269,15 @@ def test_a_gated_model_takes_the_token_from_the_variable_or_the_file(home, hub):
     home.fails("is gated: accept its terms")
     (home.cache.parent / "token").write_text("secret\n")
     home.fails("check that your token has access", HF_TOKEN="another")
+    home.fails("set HF_TOKEN", HF_HUB_DISABLE_IMPLICIT_TOKEN=1)
     assert "secret" not in home.succeeds()
+
+
+@pytest.mark.parametrize("given", [{"HF_TOKEN_PATH": "~/t"}, {"HUGGING_FACE_HUB_TOKEN": "secret"}])
+def test_other_places_of_the_token(home, hub, given):
+    hub.gate = "secret"
+    (home.folder / "t").write_bytes(b"\xef\xbb\xbfsecret\r\n")
+    home.succeeds(**given)
 
 
 def test_the_token_does_not_follow_a_redirect(home, hub):
@@ -265,8 +294,8 @@ def test_names_what_a_model_lacks(home, hub):
     home.fails("doesn't offer it", model="owner/unknown")
     del hub.files["tokenizer.json"]
     home.fails("has no tokenizer.json")
-    hub.files = {"model-Q4_K_M.gguf": b"GGUF"}
-    home.fails("only GGUF files")
+    hub.files = {"pytorch_model.bin": b"pickle"}
+    home.fails("has no safetensors weights and no GGUF file")
     assert not home.cache.exists()
 
 
@@ -278,7 +307,8 @@ def test_names_what_a_model_lacks(home, hub):
         ("a/b/c", "is not a folder"),
         ("owner/..", "is not a folder"),
         ("models/q4.gguf", "GGUF"),
-        ("owner/model:Q4_K_M", "GGUF"),
+        ("owner/model:", "is not a folder"),
+        ("owner/model:../x", "is not a folder"),
         ("config.json", "is a file"),
     ],
 )
@@ -288,8 +318,9 @@ def test_a_model_that_can_be_no_hub_name_takes_no_network(home, hub, model, mess
     assert hub.requests == []
 
 
-def test_offline(home, hub):
-    home.fails("HF_HUB_OFFLINE is set", HF_HUB_OFFLINE="True")
+@pytest.mark.parametrize("variable", ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"])
+def test_offline(home, hub, variable):
+    home.fails("HF_HUB_OFFLINE is set", **{variable: "True"})
     assert hub.requests == []
 
 
@@ -307,3 +338,123 @@ def test_the_services_find_a_downloaded_model_by_name(build, random_model, tmp_p
         with Server(build, hub.MODEL, "--backend", "cpu", env=environment) as server:
             request = {"prompt": "Hi", "max_tokens": 3, "ignore_eos": True}
             assert server.post("/v1/completions", request).json["usage"]["completion_tokens"] == 3
+
+
+OLDER = "01d00000" * 5
+
+
+@pytest.mark.parametrize("revision", ["v1.0", "refs/pr/7", OLDER[:8], OLDER])
+def test_a_revision_is_cached_as_huggingface_hub_caches_it(home, hub, revision):
+    hub.revisions = {"v1.0": OLDER, "refs/pr/7": OLDER, OLDER[:8]: OLDER}
+    home.succeeds(revision=revision)
+    assert [path.name for path in (home.model / "snapshots").iterdir()] == [OLDER]
+    assert home.hub_download(WEIGHTS, revision=revision, local_files_only=True) == NEEDED[WEIGHTS]
+    assert huggingface_hub.scan_cache_dir(home.cache).warnings == []
+    home.fails("at the revision 'main'", HF_HUB_OFFLINE=1)
+
+    shutil.rmtree(home.cache)
+    for name in NEEDED:
+        home.hub_download(name, revision=revision)
+    home.succeeds(revision=revision, HF_HUB_OFFLINE=1)
+
+
+def test_a_wrong_revision_is_named(home, hub):
+    home.fails("is not the name of a branch", revision="../../escape")
+    assert hub.requests == []
+    home.fails("has no branch, tag or commit 'v9'", revision="v9")
+
+
+SHARDS = ["BF16/M-7B-BF16-00001-of-00002.gguf", "BF16/M-7B-BF16-00002-of-00002.gguf"]
+Q4, MIXED_Q4, Q8, F16 = "M-7B-Q4_K_M.gguf", "M-7B-UD-Q4_K_M.gguf", "m-7b.q8_0.gguf", "M-7B-F16.gguf"
+NO_MODELS = ["mmproj-F16.gguf", "M-7B-mmproj-Q8_0.gguf", "imatrix.gguf", "config.json"]
+GGUFS = {name: name.encode() for name in [*NO_MODELS, MIXED_Q4, Q4, Q8, F16, *SHARDS]}
+
+
+def tagged(tag):
+    return f"{MockHub.MODEL}:{tag}" if tag else MockHub.MODEL
+
+
+@pytest.mark.parametrize(
+    ("tag", "names"),
+    [
+        ("Q4_K_M", [Q4]),
+        ("ud-q4_k_m", [MIXED_Q4]),
+        ("Q8_0", [Q8]),
+        ("f16", [F16]),
+        ("BF16", SHARDS),
+        (Q8, [Q8]),
+        ("", [Q4]),
+    ],
+)
+def test_a_tag_fetches_its_files_alone(home, hub, tag, names):
+    hub.files, hub.page_size = GGUFS, 3
+    home.succeeds(model=tagged(tag))
+    assert home.snapshot() == {name: GGUFS[name] for name in names}
+    assert home.hub_download(names[-1], local_files_only=True) == GGUFS[names[-1]]
+    hub.requests.clear()
+    home.succeeds(model=tagged(tag))
+    assert hub.requests == []
+
+
+def test_a_tag_that_fits_none_or_several_lists_the_choices(home, hub):
+    hub.files = GGUFS | {"M-1B-F16.gguf": b"small"}
+    home.fails("no Q4_K, only UD-Q4_K_M, Q4_K_M, q8_0, F16, F16, BF16", model=tagged("Q4_K"))
+    home.fails(f"after the colon: {F16}, M-1B-F16.gguf", model=tagged("F16"))
+    hub.files = {name: GGUFS[name] for name in (Q8, F16)}
+    home.fails("put one of its types after a colon: q8_0, F16")
+    hub.files = NEEDED
+    home.fails("no GGUF file", model=tagged("F16"))
+    hub.files = {SHARDS[0]: b"alone"}
+    home.fails(f"has no {SHARDS[1]}")
+    assert not home.cache.exists()
+
+
+def test_without_a_tag_safetensors_come_first_and_then_the_only_gguf(home, hub):
+    hub.files |= GGUFS | NEEDED
+    home.succeeds()
+    assert home.snapshot() == NEEDED
+
+    shutil.rmtree(home.cache)
+    hub.files = {name: GGUFS[name] for name in (*NO_MODELS, Q8)}
+    home.succeeds()
+    assert set(home.snapshot()) == {Q8}
+
+
+def test_an_mtp_file_comes_with_its_model(home, hub):
+    heads = ["mtp-M-7B-F16.gguf", "mtp-M-7B-Q4_K_M.gguf", "mtp-M-70B-Q4_K_M.gguf"]
+    hub.files = GGUFS | {name: name.encode() for name in heads}
+    home.succeeds()
+    assert set(home.snapshot()) == {Q4, heads[1]}
+
+
+def test_a_cached_near_miss_does_not_stand_in_for_the_tag(home, hub):
+    hub.files = GGUFS
+    home.hub_download(MIXED_Q4)
+    home.succeeds(model=tagged("Q4_K_M"))
+    assert set(home.snapshot()) == {MIXED_Q4, Q4}
+
+
+def test_completes_the_shards_that_huggingface_hub_began(home, hub):
+    hub.files = GGUFS
+    home.hub_download(SHARDS[0])
+    assert f"{SHARDS[1]} is missing" in home.serve(tagged("BF16"), HF_HUB_OFFLINE=1).stderr
+    hub.requests.clear()
+    home.succeeds(model=tagged("BF16"))
+    assert [len(hub.fetches(name)) for name in SHARDS] == [0, 1]
+
+
+def test_a_type_stays_usable_when_another_moves_the_branch(home, hub):
+    hub.files = GGUFS
+    home.succeeds(model=tagged("Q8_0"))
+    hub.commit = OLDER
+    home.succeeds(model=tagged("F16"))
+    home.succeeds(model=tagged("Q8_0"), HF_HUB_OFFLINE=1)
+
+
+def test_a_folder_stands_for_its_one_gguf(home, hub):
+    for name in (Q4, NO_MODELS[0]):
+        (home.folder / name).touch()
+    home.succeeds(model=".")
+    (home.folder / Q8).touch()
+    home.fails("holds 2 models in GGUF", model=".")
+    assert hub.requests == []

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness import TIMEOUT, wait_until
+from monitoring import write_thor_sensor
 
 SMALL = ["--prompt-tokens=130", "--new-tokens=66", "--working-set=1", "--seconds=0", "--threads=1"]
 PRODUCTS = {"delta.in", "delta.out", "attention.in", "attention.out", "mlp.in", "mlp.out"}
@@ -128,8 +129,9 @@ def test_only_picks_kernels_of_a_checkpoint(bench, random_model):
     ]
 
 
-def test_model_on_the_cpu(bench, cpu):
-    results = bench("model", *cpu, "--repeats=2", "--reply-tokens=40")
+def test_model_on_the_cpu(bench, cpu, tmp_path):
+    sensors = write_thor_sensor(tmp_path / "hwmon", 30)
+    results = bench("model", *cpu, "--repeats=2", "--reply-tokens=40", "--power-sensors", sensors)
     for tree, nodes in (("8/2/16", 16), ("8/4/32", 32)):
         passes = named(results["passes"], tree=tree)
         prefill, verify = passes["prefill"], passes["verify"]
@@ -139,6 +141,9 @@ def test_model_on_the_cpu(bench, cpu):
         assert verify["bytes"] == MATRICES + VECTORS + 3 * 2 * STATE + verify["context"] * KV_ENTRY
         assert passes["draft"]["bytes"] > 8 * (ATTENTION_LAYER + MLP + HEAD)
         assert prefill["host_ms"] > 0
+        for energy, tokens in ((prefill["energy"], 2 * 66), (verify["energy"], 2 * (9 + 9 + 40))):
+            assert energy["watts"] == pytest.approx(30)
+            assert energy["tokens_per_joule"] * energy["joules"] == pytest.approx(tokens)
 
         memory = named(results["memory"])[tree]
         assert MATRICES < memory["weight_bytes"] < memory["host_bytes"] < memory["allowed_bytes"]

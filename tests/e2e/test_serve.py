@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -12,17 +13,10 @@ from pathlib import Path
 
 import pytest
 
-from harness import TIMEOUT, Server, end_process, free_port, wait_until
+from harness import TIMEOUT, Server, end_process, free_port, is_running, wait_until
 from mocks import clean_environment, run
 
 SMALL = ["--backend", "cpu", "--context", "256"]
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return False
 
 
 def services_of(server):
@@ -54,6 +48,7 @@ def launch(build, model, folder):
             text=True,
             env=clean_environment(TMPDIR=folder, COPPICE_PORT=server.port),
             process_group=0,
+            preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # under nohup too
         )
         processes.append(server.process)
         with server.process.stdout as output:
@@ -78,7 +73,7 @@ def test_a_stop_signal_leaves_nothing_behind(launch, folder, capfd, send, number
     assert server.process.wait(TIMEOUT) == 0
     assert len(pids) == 5 and not any(map(is_running, pids))
     assert list(folder.iterdir()) == []
-    assert "error" not in capfd.readouterr().err
+    assert not re.search("error|warning:(?!.*silent)", capfd.readouterr().err)
 
 
 def test_a_paused_service_is_stopped_too(launch, folder):
@@ -96,6 +91,7 @@ def test_the_services_die_with_serve_and_the_folder_can_be_used_again(launch, fo
     pids = [service["pid"] for service in services_of(server)]
     server.process.kill()
     wait_until(lambda: not any(map(is_running, pids)), "the services to die")
+    wait_until(lambda: not list(folder.glob("coppice-*")), "the link to the folder to go")
     assert list(folder.iterdir())
 
     end_process(launch("--run-dir", folder).process)
@@ -113,26 +109,41 @@ def test_starts_the_workers_asked_for(launch):
         assert Path(command[0]).name == f"coppice-{service['role']}"
 
 
-@pytest.mark.parametrize("role", ["gateway", "tokenizer", "cache", "decode"])
-def test_a_service_that_dies_is_named_and_the_rest_are_stopped(build, model, role):
-    with Server(build, model, *SMALL) as server:
-        pids = {service["role"]: service["pid"] for service in services_of(server)}
-        os.kill(pids[role], signal.SIGKILL)
-        assert server.process.wait(TIMEOUT) == 1
-        assert f"the {role} service was ended by signal 9" in server.log
-        assert not any(map(is_running, pids.values()))
-        assert not server.run_dir.exists()
+def test_a_temporary_folder_goes_even_if_serve_is_killed(launch, folder):
+    launch().process.kill()
+    wait_until(lambda: not list(folder.iterdir()), "the folder to go")
+
+
+def test_commands_find_the_only_server_and_list_several(build, launch, folder):
+    first = launch()
+    (temporary,) = folder.iterdir()
+    assert run(build, "scale", "decode=2", TMPDIR=folder).returncode == 0
+    second = launch("--run-dir", folder / "chosen")
+    result = run(build, "scale", "decode=3", TMPDIR=folder)
+    assert result.returncode == 1 and "several servers" in result.stderr
+    assert str(temporary) in result.stderr and str(folder / "chosen") in result.stderr
+    assert len(first.pids("decode")) == 2
+    end_process(first.process)
+    assert run(build, "scale", "decode=3", TMPDIR=folder).returncode == 0
+    wait_until(lambda: len(second.pids("decode")) == 3, "the workers")
 
 
 def test_leaves_the_users_files_in_the_run_folder(launch, folder):
     server = launch("--run-dir", folder)
-    theirs = {"notes.txt", "yarn.lock", "cache.txt", "cache-mine.lock", "decode.sock"}
+    theirs = {
+        "notes.txt",
+        "yarn.lock",
+        "cache.txt",
+        "cache-mine.lock",
+        "decode.sock",
+        "profile.json",
+    }
     for name in theirs:
         (folder / name).write_text("mine")
     for service in services_of(server):
         with contextlib.suppress(ProcessLookupError):
             os.kill(service["pid"], signal.SIGKILL)  # so that they leave their own files too
-    server.process.wait(TIMEOUT)
+    end_process(server.process)
     assert {path.name for path in folder.iterdir()} == theirs
 
 

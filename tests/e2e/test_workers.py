@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import Server
+from harness import Server, state_of, wait_until
 
 SETTINGS = [
     {"temperature": 0},
@@ -74,3 +74,13 @@ def test_the_pools_are_held_once(build, random_model):
                 pools.append(inodes)
     assert len(pools[0]) == 3
     assert pools == [pools[0]] * 4
+
+
+def test_every_thread_of_an_idle_worker_sleeps(build, random_model):
+    """One that spun, even with yields, would always be runnable."""
+    with Server(build, random_model("hybrid"), "--backend", "cpu", "--threads", "3") as server:
+        converse(server, SETTINGS[0])
+        pids = [*server.pids("prefill"), *server.pids("decode")]
+        threads = [task.name for pid in pids for task in Path(f"/proc/{pid}/task").iterdir()]
+        assert len(threads) >= 6
+        wait_until(lambda: set(map(state_of, threads)) == {"S"}, "sleep")

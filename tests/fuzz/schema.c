@@ -7,6 +7,17 @@
 #include "base/utf8.h"
 #include "tests/support/wander.h"
 
+/* A token of words after a call ends the reply. The parser drops it, so it may be half a character.
+ */
+static size_t through_last_call(const Buffer *text) {
+    static const char closer[] = "</tool_call>";
+    size_t end = text->length, width = strlen(closer);
+    while (end >= width && memcmp(text->data + end - width, closer, width) != 0)
+        end--;
+    REQUIRE(end >= width);
+    return end;
+}
+
 static void write_reply(Lexicon *lexicon, const Buffer *description, bool is_json) {
     Error error;
     Constraint *constraint = constraint_new(description->data, description->length, lexicon,
@@ -14,7 +25,8 @@ static void write_reply(Lexicon *lexicon, const Buffer *description, bool is_jso
     Wanderer wanderer = {constraint, lexicon, TOY_STOP, {.seed = description->length}, 100, 32};
     Buffer text = {0};
     if (constraint && wander(&wanderer, &text)) {
-        REQUIRE(utf8_valid_length(text.data, text.length) == text.length);
+        size_t kept = is_json ? text.length : through_last_call(&text);
+        REQUIRE(utf8_valid_length(text.data, kept) == kept);
         json_object *value = NULL;
         REQUIRE(!is_json || json_parse(text.data, text.length, &value, &error));
         json_object_put(value);

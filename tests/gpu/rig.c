@@ -1,7 +1,6 @@
 #include "tests/gpu/rig.h"
 
 #include <errno.h>
-#include <ftw.h>
 #include <math.h>
 #include <netinet/in.h>
 #include <stdio.h>
@@ -14,6 +13,7 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "tests/support/random_model.h"
+#include "tests/support/temporary.h"
 
 enum { TIMEOUT_MS = 180000, POLL_MS = 50, PATH_BYTES = 4096, MAX_ARGUMENTS = 32 };
 
@@ -65,28 +65,17 @@ static bool silence_unprintable_tokens(const Rig *rig, Error *error) {
 
 bool rig_open(Rig *rig, const char *kind, Error *error) {
     const char *parent = getenv("TMPDIR");
-    char *folder = xasprintf("%s/coppice-check-XXXXXX", parent && *parent ? parent : "/tmp");
-    if (!mkdtemp(folder)) {
-        error_format(error, "can't make %s: %s", folder, strerror(errno));
-        free(folder);
-        return false;
-    }
-    rig->folder = folder;
-    return random_model_write(folder, kind, 1, error) && silence_unprintable_tokens(rig, error);
-}
-
-static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place) {
-    (void)status, (void)kind, (void)place;
-    return remove(path);
+    rig->folder =
+        temporary_make(parent && *parent ? parent : "/tmp", "coppice-check-XXXXXX", error);
+    return rig->folder && random_model_write(rig->folder, kind, 1, error) &&
+           silence_unprintable_tokens(rig, error);
 }
 
 void rig_close(Rig *rig) {
     Error ignored;
     if (rig->server)
         rig_stop_server(rig, &ignored);
-    if (rig->folder)
-        nftw(rig->folder, remove_entry, 4, FTW_DEPTH | FTW_PHYS);
-    free(rig->folder);
+    temporary_remove(rig->folder);
 }
 
 /* Processes */

@@ -4,7 +4,7 @@
 #include <sys/types.h>
 
 #include "base/json.h"
-#include "tools/http.h"
+#include "tools/client/http.h"
 
 typedef struct {
     char *folder; /* temporary; holds the model */

@@ -10,31 +10,8 @@ import pytest
 from ml_dtypes import float4_e2m1fn, float8_e4m3fn
 from safetensors.numpy import load_file, save_file
 
-EXACT = ["--quant", "none", "--kv-dtype", "f16"]
-
-
-@pytest.fixture
-def logits(build, tmp_path):
-    def run(backend, model, ids, *flags):
-        config = json.loads((model / "config.json").read_text())
-        np.asarray(ids, np.int32).tofile(tmp_path / "ids")
-        command = [build / "tests/logits", backend, tmp_path / "ids", tmp_path / "logits"]
-        subprocess.run([*command, *flags, "--model", model], check=True)
-        values = np.fromfile(tmp_path / "logits", np.float32)
-        assert np.isfinite(values).all()
-        return values.reshape(-1, config.get("text_config", config)["vocab_size"])
-
-    return run
-
-
-def largest_error(ours, theirs):
-    assert ours.shape == theirs.shape
-    return np.abs(ours - theirs).max()
-
-
-def relative_error(ours, theirs):
-    assert ours.shape == theirs.shape
-    return np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+from logits_driver import EXACT, largest_error, relative_error, torch_logits
+from small_models import LLAMA3_ROPE
 
 
 @pytest.fixture
@@ -108,23 +85,6 @@ def test_mtp_head(logits, data, standin, case):
     for row, step in zip(rows, steps, strict=True):
         assert np.argsort(-row)[:4].tolist() == step["ids"]
         assert largest_error(row[step["ids"]], np.array(step["logits"])) < 1e-3
-
-
-def torch_logits(model, ids):
-    import torch
-
-    with torch.no_grad():
-        return model.float()(torch.tensor([ids])).logits[0].numpy()
-
-
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 500000.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
 
 
 @pytest.mark.torch

@@ -161,6 +161,10 @@ Half2 ptx::half2_multiply(Half2 a, Half2 b) {
     return half2_from(low(a) * low(b), high(a) * high(b));
 }
 
+Half2 ptx::half2_multiply_add(Half2 a, Half2 b, Half2 c) {
+    return half2_from(low(a) * low(b) + low(c), high(a) * high(b) + high(c));
+}
+
 bool ptx::converts_e4m3() {
     static const bool converts = device().major * 10 + device().minor >= 89;
     return converts;

@@ -13,6 +13,8 @@ import pytest
 FAULTS = {
     "linear.missing-barrier": ("nvfp4 store rows=1 matrix=259", r"FAIL .* is -?nan"),
     "linear.wrong-fragment": ("nvfp4 store rows=1 matrix=259", r"FAIL .* off by"),
+    "linear_blocks.wrong-half": ("q5_k store rows=1 ", r"FAIL .* off by"),
+    "rows_blocks.missing-barrier": ("iq2_xs", r"FAIL .* is -?nan"),
     "linear_steps.unpadded-scales": ("nvfp4 swiglu rows=65 ", r"simt: cuBLASLt: the padding"),
     "delta_prepare.missing-barrier": ("delta heads=2/2 commits", r"FAIL .* is -?nan"),
     "delta.host-pointer": ("delta heads=2/2 commits", r"simt: a host pointer .*delta::Args"),

@@ -1,5 +1,5 @@
 /* Included ahead of cpu/isa_avx512vnni.c, this lets an AVX-512 CPU without VNNI run that file's
- * kernels: VPDPBUSD becomes older instructions with the same result. */
+ * kernels: VPDPBUSD and VPDPWSSD become older instructions with the same result. */
 #pragma once
 
 #if defined(__x86_64__)
@@ -15,5 +15,6 @@ __attribute__((target("avx512bw"))) static inline __m512i soft_dpbusd(__m512i su
 }
 
 #define _mm512_dpbusd_epi32 soft_dpbusd
+#define _mm512_dpwssd_epi32(sum, a, b) _mm512_add_epi32(sum, _mm512_madd_epi16(a, b))
 #define __builtin_cpu_supports(feature) __builtin_cpu_supports("avx512bw")
 #endif

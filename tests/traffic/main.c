@@ -3,16 +3,23 @@
  * Verifies a tree of each size in turn on the emulator. For each pass, it prints a line for
  * weights, KV and state: the nodes, the kind, the least possible bytes, and the two counts of
  * meter.h.
- * --twice seeds a fault that no result shows: operations are given twice. */
+ * --twice seeds a fault that no result shows: operations are given twice.
+ *
+ * count-traffic --blocks
+ *
+ * Multiplies by a matrix of each block format. A line has its name, its bytes in a GGUF file, those
+ * on the device, and those that were read. */
 #include <inttypes.h>
 #include <string.h>
 
 #include "base/memory.h"
 #include "base/version.h"
 #include "checkpoint/synthetic.h"
+#include "gpu/weights.h"
 #include "model/batcher.h"
 #include "model/forward.h"
 #include "model/load.h"
+#include "model/noise.h"
 #include "model/traffic.h"
 #include "tests/traffic/meter.h"
 
@@ -171,9 +178,47 @@ static bool verify(Rig *rig, int nodes, Error *error) {
     return true;
 }
 
+/* A band of the 27B's width. A codebook is the same for a whole matrix, so it does not count. */
+static bool multiply_blocks(Backend *backend, Threads *threads, Format format, Error *error) {
+    enum { COLUMNS = 5120, TOKENS = 8 };
+    static const float zeros[TOKENS * COLUMNS];
+    size_t bytes = backend->matrix_bytes(format, MATRIX_BAND, COLUMNS);
+    Workspace workspace = {.backend = backend};
+    float *input = workspace_add(&workspace, 1, sizeof zeros);
+    LinearOp op = {.matrix = {format, MATRIX_BAND, COLUMNS, workspace_add(&workspace, 1, bytes)},
+                   .input = input,
+                   .output = workspace_add(&workspace, TOKENS, MATRIX_BAND * sizeof(float)),
+                   .rows = TOKENS};
+    bool ok = workspace_check(&workspace, error);
+    if (ok) {
+        bytes -= weights_of(&op.matrix).codebook_bytes;
+        noise_fill_matrix(backend, threads, &op.matrix, 1);
+        backend->write(backend, input, zeros, sizeof zeros);
+        meter_watch(METER_WEIGHTS, op.matrix.data, bytes);
+        backend->linear(backend, &op);
+        ok = backend->finish(backend, error);
+        printf("%s %zu %zu %" PRIu64 "\n", format_name(format),
+               MATRIX_BAND * format_code_bytes(format, COLUMNS), bytes,
+               meter_take(METER_WEIGHTS).by_blocks);
+    }
+    workspace_free(&workspace);
+    return ok;
+}
+
+static bool multiply_all_blocks(Backend *backend, Error *error) {
+    Threads *threads = threads_new(1);
+    bool ok = true;
+    for (int format = FIRST_BLOCK_FORMAT; ok && format < FORMAT_COUNT; format++)
+        ok = multiply_blocks(backend, threads, format, error);
+    threads_free(threads);
+    return ok;
+}
+
 static bool run(Rig *rig, char **arguments, Error *error) {
     Options options = {.quant = QUANT_NVFP4, .speculation = SPECULATION_OFF};
     rig->model.backend = coppice_cuda_open(coppice_version, error, &options);
+    if (rig->model.backend && *arguments && strcmp(*arguments, "--blocks") == 0)
+        return multiply_all_blocks(rig->model.backend, error);
     if (!rig->model.backend || !load(&rig->model, &options, error) || !prepare(rig, error))
         return false;
     for (; *arguments; arguments++) {

@@ -42,3 +42,13 @@ def test_a_pass_reads_little_more_than_it_must(ratios, nodes, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_reading_twice_is_caught(ratios, kind):
     assert min(ratios[2, kind]) > MOST
+
+
+def test_block_formats_keep_their_size_and_are_read_once(build):
+    lines = subprocess.check_output([build / "tests/count-traffic", "--blocks"], text=True)
+    counts = {name: [*map(int, rest)] for name, *rest in map(str.split, lines.splitlines())}
+    assert {"q4_k", "q5_k", "q6_k", "iq1_s"} < set(counts)
+    for name, (in_file, on_device, read) in counts.items():
+        most = 1.015 if name in ("q4_k", "q5_k", "q6_k") else 1.05
+        assert in_file <= on_device <= most * in_file, name
+        assert on_device <= read <= 1.01 * on_device + 4096, name  # each block reads the row scales

@@ -1,26 +1,20 @@
 #include "tests/unit/scratch.h"
 
-#include <ftw.h>
-#include <stdio.h>
+#include <stdlib.h>
 
-#include "base/memory.h"
+#include "tests/support/temporary.h"
 
 static char *folder;
 
-static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *place) {
-    (void)status, (void)type, (void)place;
-    return remove(path);
-}
-
 static void remove_folder(void) {
-    nftw(folder, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
-    free(folder);
+    temporary_remove(folder);
 }
 
+/* Not under TMPDIR, which may be too long to hold sockets. */
 const char *scratch_folder(void) {
     if (!folder) {
-        folder = xstrdup("/tmp/coppice-unit-XXXXXX");
-        REQUIRE(mkdtemp(folder) && atexit(remove_folder) == 0);
+        folder = temporary_make("/tmp", "coppice-unit-XXXXXX", &(Error){0});
+        REQUIRE(folder && atexit(remove_folder) == 0);
     }
     return folder;
 }

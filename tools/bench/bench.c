@@ -1,11 +1,10 @@
 #include "bench.h"
 
-#include <errno.h>
 #include <math.h>
-#include <string.h>
 
-#include "../download.h"
-#include "base/memory.h"
+#include "../download/download.h"
+#include "../results.h"
+#include "base/arguments.h"
 #include "base/version.h"
 #include "checkpoint/hub_cache.h"
 #include "checkpoint/synthetic.h"
@@ -15,16 +14,18 @@
 
 enum { NAME_WIDTH = 13 };
 
-static bool names_a_model(const Arguments *arguments) {
-    for (int i = 0; i < arguments->count; i++)
-        if (strcmp(arguments->texts[i], "--model") == 0 ||
-            strncmp(arguments->texts[i], "--model=", strlen("--model=")) == 0)
+/* By a flag: --synthetic overrules COPPICE_MODEL. */
+static bool names_a_model(Arguments rest) {
+    while (rest.count > 0) {
+        Argument argument = arguments_take(&rest);
+        if (argument_is(&argument, "model"))
             return true;
+    }
     return false;
 }
 
-static bool check_choices(const Bench *bench, const Arguments *others, Error *error) {
-    if (bench->synthetic && names_a_model(others))
+static bool check_choices(const Bench *bench, Arguments arguments, Error *error) {
+    if (bench->synthetic && names_a_model(arguments))
         return error_set(error, "give --model or --synthetic, not both");
     if (bench->prompt_tokens > MAX_CONTEXT)
         return error_set(error, "--prompt-tokens may be at most %d", MAX_CONTEXT);
@@ -42,22 +43,12 @@ bool bench_parse(Bench *bench, Syntax syntax, int count, char **arguments, bool 
                      .working_set_mb = 1000,
                      .seconds = 0.3,
                      .error = error};
-    Arguments others = {xcalloc(count + 1, sizeof(char *)), 0};
-    bool ok = flags_parse_known(&syntax, count, arguments, &others, helped, error) &&
-              (*helped || (options_parse(&bench->options, others.count, others.texts, error) &&
-                           check_choices(bench, &others, error)));
+    syntax.options = &bench->options;
+    bool ok = flags_parse(&syntax, count, arguments, helped, error) &&
+              (*helped || check_choices(bench, (Arguments){arguments, count}, error));
     if (*helped)
         puts("\nThe options of `coppice serve` apply too, such as --model, --backend and --quant.");
-    free(others.texts);
     return ok;
-}
-
-/* With no text, only finds out whether the file could be written. */
-static bool write_results(const Bench *bench, const char *text, Error *error) {
-    FILE *file = fopen(bench->json_path, text ? "we" : "ae");
-    bool ok = file && (!text || fprintf(file, "%s\n", text) > 0);
-    return (file && fclose(file) == 0 && ok) ||
-           error_set(error, "can't write %s: %s", bench->json_path, strerror(errno));
 }
 
 static Checkpoint *open_checkpoint(const Bench *bench) {
@@ -67,8 +58,8 @@ static Checkpoint *open_checkpoint(const Bench *bench) {
         return synthetic_config(bench->synthetic, &config, bench->error)
                    ? checkpoint_random(&config, bench->model.backend, options)
                    : NULL;
-    char *folder = download_if_missing(options->model, bench->error)
-                       ? checkpoint_locate(options->model, bench->error)
+    char *folder = download_if_missing(options->model, options->revision, bench->error)
+                       ? checkpoint_locate(options->model, options->revision, bench->error)
                        : NULL;
     Checkpoint *checkpoint =
         folder ? checkpoint_open(folder, bench->model.backend, options, bench->error) : NULL;
@@ -97,7 +88,7 @@ static void describe(const Bench *bench, Format format) {
 }
 
 static bool open_device(Bench *bench) {
-    if (bench->json_path && !write_results(bench, NULL, bench->error))
+    if (!results_check_path(bench->json_path, bench->error))
         return false;
     bench->model.backend = device_open(bench->options.backend, &bench->options, bench->error);
     Checkpoint *checkpoint = bench->model.backend ? open_checkpoint(bench) : NULL;
@@ -123,11 +114,8 @@ bool bench_open(Bench *bench) {
 }
 
 Status bench_close(Bench *bench) {
-    const int style = JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_NOSLASHESCAPE;
-    if (bench_is_running(bench) && bench->json_path)
-        bench_check(bench,
-                    write_results(bench, json_object_to_json_string_ext(bench->results, style),
-                                  bench->error));
+    if (bench_is_running(bench))
+        bench_check(bench, results_write(bench->json_path, bench->results, bench->error));
     json_object_put(bench->results);
     threads_free(bench->threads);
     model_close(&bench->model);

@@ -29,7 +29,7 @@ typedef struct {
     Backend *backend;
     size_t stride;
     union {
-        LinearOp linear;
+        LinearOp linears[MAX_PARTS + 1]; /* a chain of siblings */
         AttentionOp attention;
         DeltaOp delta;
         TopKOp top_k;
@@ -38,13 +38,15 @@ typedef struct {
 
 static void call_linear(void *context, int copy) {
     const Call *call = context;
-    LinearOp op = call->linear, sibling = op.sibling ? *op.sibling : op;
-    op.matrix.data = (char *)op.matrix.data + copy * call->stride;
-    sibling.matrix.data = (char *)sibling.matrix.data + copy * call->stride;
-    op.sibling = op.sibling ? &sibling : NULL;
-    call->backend->linear(call->backend, &op);
-    if (op.sibling)
-        call->backend->linear(call->backend, &sibling);
+    LinearOp ops[COUNT_OF(call->linears)] = {0};
+    for (size_t i = 0; i < COUNT_OF(ops) && call->linears[i].rows; i++) {
+        ops[i] = call->linears[i];
+        ops[i].matrix.data = (char *)ops[i].matrix.data + copy * call->stride;
+        if (i)
+            ops[i - 1].sibling = &ops[i];
+    }
+    for (const LinearOp *op = ops; op; op = op->sibling)
+        call->backend->linear(call->backend, op);
 }
 
 static void call_attention(void *context, int copy) {
@@ -67,11 +69,15 @@ static void call_top_k(void *context, int copy) {
 }
 
 /* As a worker does at its start, so that the path that is timed is the one that would serve. */
-static const char *choose_path(Backend *backend, const Matrix *matrix, int rows) {
+static const char *choose_path(Backend *backend, const LinearOp *op) {
     Error warning;
-    if (backend->check_products && !backend->check_products(backend, matrix, rows, &warning))
+    if (backend->check_products &&
+        !backend->check_products(backend, &op->matrix, op->rows, &warning))
         log_warning("%s", warning.text);
-    return backend->product_name ? backend->product_name(backend, matrix, rows) : NULL;
+    Matrix matrix = op->matrix;
+    if (op->wide_input && op->rows > MAX_TREE_NODES)
+        matrix.format = FORMAT_F16; /* which a prefill expands it to */
+    return backend->product_name ? backend->product_name(backend, &matrix, op->rows) : NULL;
 }
 
 static size_t room_for(const Backend *backend, Weight w) {
@@ -84,32 +90,63 @@ static Matrix random_matrix(const Bench *bench, Weight w, void *data) {
     return matrix;
 }
 
+/* The product's parts and then its sibling. Returns how many there are. */
+static int list_matrices(const Product *product, Weight weights[MAX_PARTS + 1]) {
+    int count = 0;
+    for (; product->parts && count < MAX_PARTS && product->parts[count].rows; count++)
+        weights[count] = product->parts[count];
+    if (!count)
+        weights[count++] = product->weight;
+    if (product->sibling.rows)
+        weights[count++] = product->sibling;
+    return count;
+}
+
+/* As the forward pass runs a part, which starts at row `first` of the whole. */
+static void make_part(LinearOp *op, const Product *product, int first) {
+    if (product->mode == LINEAR_SWIGLU) {
+        op->mode = first ? LINEAR_GATED : LINEAR_STORE;
+    } else {
+        op->output += first;
+        op->output_stride = product->weight.rows;
+    }
+}
+
 Cost case_product(Bench *bench, Phase phase, const Product *product) {
     Backend *backend = bench->model.backend;
-    Weight own = product->weight, other = product->sibling;
-    Cost cost = {NAN, (double)(traffic_of_weight(own) + traffic_of_weight(other)),
-                 2.0 * phase.rows * (own.rows + other.rows) * own.columns, NULL};
+    Weight whole = product->weight, weights[MAX_PARTS + 1];
+    int count = list_matrices(product, weights);
+    Cost cost = {.ms = NAN};
+    Call call = {backend, .linears = {{.rows = 0}}};
+    for (int i = 0; i < count; i++) {
+        cost.bytes += (double)traffic_of_weight(weights[i]);
+        cost.flops += 2.0 * phase.rows * weights[i].rows * whole.columns;
+        call.stride += room_for(backend, weights[i]);
+    }
     Workspace workspace = {.backend = backend};
-    Call call = {backend, room_for(backend, own) + room_for(backend, other),
-                 .linear = {.rows = phase.rows,
-                            .mode = product->mode,
-                            .epsilon = bench->model.plan.config.epsilon}};
     int copies = timing_copies(bench, call.stride);
-    char *matrices = workspace_add(&workspace, copies, call.stride);
-    LinearOp *op = &call.linear;
-    op->input = add_floats(&workspace, (size_t)phase.rows * own.columns);
-    op->norm = product->normed ? add_floats(&workspace, own.columns) : NULL;
-    op->output = add_floats(&workspace, (size_t)phase.rows * own.rows);
-    LinearOp sibling = *op;
-    sibling.output = add_floats(&workspace, (size_t)phase.rows * other.rows);
+    char *matrices = workspace_add(&workspace, copies, call.stride), *place = matrices;
+    LinearOp common = {
+        .rows = phase.rows, .mode = product->mode, .epsilon = bench->model.plan.config.epsilon};
+    common.input = add_floats(&workspace, (size_t)phase.rows * whole.columns);
+    common.norm = product->normed ? add_floats(&workspace, whole.columns) : NULL;
+    common.output = add_floats(&workspace, (size_t)phase.rows * whole.rows);
+    float *sibling_output = add_floats(&workspace, (size_t)phase.rows * product->sibling.rows);
     if (timing_has_room(bench, &workspace)) {
-        op->matrix = random_matrix(bench, own, matrices);
-        if (other.rows) {
-            sibling.matrix = random_matrix(bench, other, matrices + room_for(backend, own));
-            op->sibling = &sibling;
+        for (int i = 0, first = 0; i < count; first += weights[i++].rows) {
+            LinearOp *op = &call.linears[i];
+            *op = common;
+            op->matrix = random_matrix(bench, weights[i], place);
+            op->wide_input = weights[i].wide_input;
+            place += room_for(backend, weights[i]);
+            if (first == whole.rows)
+                op->output = sibling_output;
+            else if (weights[i].rows < whole.rows)
+                make_part(op, product, first);
         }
         timing_replicate(backend, matrices, call.stride, copies * call.stride);
-        cost.path = choose_path(backend, &op->matrix, phase.rows);
+        for (int i = count - 1; i >= 0; i--) /* the first names the path */
+            cost.path = choose_path(backend, &call.linears[i]);
         cost.ms = timing_measure(bench, copies, call_linear, &call);
     }
     workspace_free(&workspace);
@@ -173,7 +210,7 @@ Cost case_attention(Bench *bench, Phase phase, const LayerPlan *layer) {
     op->kv.layers = timing_copies(bench, bytes);
     op->kv.pages = timing_add_random(workspace, stage.page_count * kv_page_bytes(&op->kv),
                                      plan->kv_type == KV_FP8 ? FORMAT_FP8 : FORMAT_F16);
-    op->input = add_floats(workspace, (size_t)phase.rows * layer->mixer_in.rows);
+    op->input = add_floats(workspace, (size_t)phase.rows * plan_whole(layer->mixer_in).rows);
     op->q_norm = op->k_norm = config->qk_norm ? add_floats(workspace, config->head_dim) : NULL;
     op->frequencies = add_copy(workspace, config->frequencies, sizeof config->frequencies);
     op->output = add_floats(workspace, (size_t)phase.rows * layer->mixer_out.columns);
@@ -218,7 +255,7 @@ Cost case_delta(Bench *bench, Phase phase, const LayerPlan *layer) {
                                     .trail.rows = phase.is_prefill ? 0 : 2 * phase.rows}};
     DeltaOp *op = &call.delta;
     op->states.slots = timing_add_random(workspace, slots * layers * bytes, FORMAT_F32);
-    op->input = add_floats(workspace, (size_t)phase.rows * layer->mixer_in.rows);
+    op->input = add_floats(workspace, (size_t)phase.rows * plan_whole(layer->mixer_in).rows);
     op->gates = add_floats(workspace, (size_t)phase.rows * 2 * heads);
     op->conv = add_floats(workspace, CONV_TAPS * delta_channels(&op->states));
     op->decay = add_decays(workspace, heads);

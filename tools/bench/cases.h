@@ -22,8 +22,9 @@ typedef struct {
     Weight weight;
     bool normed; /* it normalises its input */
     LinearMode mode;
-    int calls;      /* in a pass */
-    Weight sibling; /* see LinearOp; it may have no rows */
+    int calls;           /* in a pass */
+    Weight sibling;      /* see LinearOp; it may have no rows */
+    const Weight *parts; /* NULL, or the plan's MAX_PARTS that make up `weight` */
 } Product;
 
 Cost case_product(Bench *bench, Phase phase, const Product *product);

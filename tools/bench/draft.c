@@ -1,6 +1,5 @@
 /* coppice bench draft: what each way of drafting gets from a pass, on a trace's recorded replies.
  */
-#include <limits.h>
 #include <string.h>
 
 #include "../command.h"
@@ -21,15 +20,16 @@ static const Mode modes[] = {
 enum { MODE_COUNT = COUNT_OF(modes) };
 
 typedef struct {
-    const char *trace_path, *model, *conversations, *mode_names;
-    int turn_limit, every;
+    Selection selection;
+    const char *model, *mode_names;
+    int every;
     double noise;
 
     bool wanted[MODE_COUNT];
     Options options;
-    Trace trace;
     Recording recording;
     Reader reader;
+    bool was_interrupted;
     Rehearsal *rehearsals[2][MODE_COUNT]; /* without noise and with; NULL if not run */
 } Bench;
 
@@ -49,15 +49,9 @@ static bool choose_modes(Bench *bench, Error *error) {
 }
 
 static bool record(Bench *bench, Error *error) {
-    if (!trace_read(&bench->trace, bench->trace_path, error))
-        return false;
-    bool *chosen = xcalloc(bench->trace.count, sizeof *chosen);
-    bool ok = (trace_choose(&bench->trace, bench->conversations, chosen, error) ||
-               error_wrap(error, "--conversations")) &&
-              recording_make(&bench->recording, bench->options.model, &bench->trace, chosen,
-                             bench->turn_limit, error);
-    free(chosen);
-    return ok && (bench->recording.count > 0 || error_set(error, "no turn has a reply on record"));
+    return selection_load(&bench->selection, error) &&
+           recording_make(&bench->recording, &bench->options, &bench->selection, error) &&
+           (bench->recording.count > 0 || error_set(error, "no turn has a reply on record"));
 }
 
 static bool prepare(Bench *bench, Error *error) {
@@ -108,8 +102,10 @@ static bool play(Bench *bench, Error *error) {
     bool ok = true;
     for (int done = 0; ok && done < turns; done++) {
         progress_show(&progress, done, "%d of %d turns", done, turns);
-        ok = *interrupted ? error_set(error, "interrupted after %d of %d turns", done, turns)
-                          : play_turn(bench, done * bench->every, error);
+        bench->was_interrupted = *interrupted;
+        ok = bench->was_interrupted
+                 ? error_set(error, "interrupted after %d of %d turns", done, turns)
+                 : play_turn(bench, done * bench->every, error);
     }
     progress_clear(&progress);
     return ok;
@@ -166,17 +162,15 @@ static bool run(Bench *bench, Error *error) {
                 rehearsal_free(bench->rehearsals[noisy][m]);
     reader_close(&bench->reader);
     recording_free(&bench->recording);
-    trace_free(&bench->trace);
+    selection_free(&bench->selection);
     return ok;
 }
 
 Status draft_command(int count, char **arguments, Error *error) {
-    Bench bench = {.turn_limit = INT_MAX, .every = 1};
+    Bench bench = {.every = 1};
     const Flag flags[] = {
         {"--model", "MODEL", "a folder, or a Hugging Face name in the cache", .text = &bench.model},
-        {"--conversations", "LIST", "ids, numbers from 1 and ranges, as in 1-3,18 (default: all)",
-         .text = &bench.conversations},
-        {"--turns", "N", "take only the first N turns of each", .count = &bench.turn_limit},
+        SELECTION_FLAGS(bench.selection),
         {"--every", "N", "of those, take every Nth", .count = &bench.every},
         {"--modes", "LIST", "of fixed, mtp, auto and context (default: all that the model has)",
          .text = &bench.mode_names},
@@ -188,7 +182,7 @@ Status draft_command(int count, char **arguments, Error *error) {
         "coppice bench draft TRACE --model MODEL [options]\n\nRuns the drafter over a "
         "trace's recorded replies. The server's COPPICE_* variables\nchoose the backend, "
         "threads and formats.",
-        flags, &bench.trace_path};
+        flags, .operand = &bench.selection.path};
     bool helped;
     if (!flags_parse(&syntax, count, arguments, &helped, error))
         return STATUS_USAGE;
@@ -198,10 +192,12 @@ Status draft_command(int count, char **arguments, Error *error) {
         return STATUS_USAGE;
     bench.options.model = bench.model ? bench.model : bench.options.model;
     bench.options.speculation = SPECULATION_AUTO;
-    if (!bench.trace_path || !bench.options.model) {
+    if (!bench.selection.path || !bench.options.model) {
         error_format(error, "no %s given: coppice bench draft TRACE --model MODEL",
-                     bench.trace_path ? "model" : "trace");
+                     bench.selection.path ? "model" : "trace");
         return STATUS_USAGE;
     }
-    return run(&bench, error) ? STATUS_OK : STATUS_FAILED;
+    return run(&bench, error)      ? STATUS_OK
+           : bench.was_interrupted ? STATUS_INTERRUPTED
+                                   : STATUS_FAILED;
 }

@@ -133,8 +133,8 @@ static void measure_kernels(Table *t) {
     const LayerPlan *layer = first_layer(plan, true);
     int calls = plan->delta_layers;
     if (layer) {
-        measure_product(
-            t, (Product){"delta.in", layer->mixer_in, true, LINEAR_STORE, calls, layer->gates});
+        measure_product(t, (Product){"delta.in", plan_whole(layer->mixer_in), true, LINEAR_STORE,
+                                     calls, layer->gates, layer->mixer_in});
         if (is_wanted(t, "delta.mix"))
             report_other(t, "delta.mix", calls, case_delta(t->bench, t->phase, layer));
         measure_product(
@@ -143,8 +143,8 @@ static void measure_kernels(Table *t) {
     layer = first_layer(plan, false);
     calls = plan->attention_layers;
     if (layer) {
-        measure_product(
-            t, (Product){"attention.in", layer->mixer_in, true, LINEAR_STORE, .calls = calls});
+        measure_product(t, (Product){"attention.in", plan_whole(layer->mixer_in), true,
+                                     LINEAR_STORE, calls, .parts = layer->mixer_in});
         if (is_wanted(t, "attention.mix"))
             report_other(t, "attention.mix", calls, case_attention(t->bench, t->phase, layer));
         measure_product(
@@ -152,7 +152,8 @@ static void measure_kernels(Table *t) {
     }
     layer = &plan->layers[0];
     calls = plan->config.layers;
-    measure_product(t, (Product){"mlp.in", layer->mlp_in, true, LINEAR_SWIGLU, .calls = calls});
+    measure_product(t, (Product){"mlp.in", plan_whole(layer->mlp_in), true, LINEAR_SWIGLU, calls,
+                                 .parts = layer->mlp_in});
     measure_product(t, (Product){"mlp.out", layer->mlp_out, false, LINEAR_ADD, .calls = calls});
     if (t->phase.is_prefill)
         return;
@@ -195,9 +196,37 @@ static void measure_phases(Bench *bench, const char *only, int tree_rows) {
                                      only));
 }
 
+/* Gives every matrix that is timed the format of that name, as one part. */
+static bool choose_format(ModelPlan *plan, const char *name, Error *error) {
+    int format = 0;
+    while (format < FORMAT_COUNT && strcasecmp(name, format_name(format)) != 0)
+        format++;
+    if (format == FORMAT_COUNT)
+        return error_set(error, "--weights '%s' is no format; they are like q4_k, iq2_xs and q8",
+                         name);
+    int unit = format_is_blocks(format) ? format_info(format)->block_weights : 1;
+    for (LayerPlan *layer = plan->layers; layer < plan->layers + plan->config.layers; layer++) {
+        Weight mixer_in = plan_whole(layer->mixer_in), mlp_in = plan_whole(layer->mlp_in);
+        for (int i = 0; i < MAX_PARTS; i++) {
+            layer->mixer_in[i] = i ? (Weight){0} : mixer_in;
+            layer->mlp_in[i] = i ? (Weight){0} : mlp_in;
+        }
+        Weight *matrices[] = {layer->mixer_in, &layer->mixer_out, layer->mlp_in, &layer->mlp_out,
+                              &plan->head};
+        for (size_t i = 0; i < COUNT_OF(matrices); i++) {
+            if (matrices[i]->columns % unit)
+                return error_set(error,
+                                 "--weights %s needs a multiple of %d columns, and a matrix has %d",
+                                 name, unit, matrices[i]->columns);
+            matrices[i]->format = format;
+        }
+    }
+    return true;
+}
+
 Status bench_kernels_command(int count, char **arguments, Error *error) {
     Bench bench;
-    const char *only = "";
+    const char *only = "", *weights = NULL;
     int tree_rows = 0;
     const Flag flags[] = {
         BENCH_FLAGS(bench),
@@ -205,6 +234,8 @@ Status bench_kernels_command(int count, char **arguments, Error *error) {
          .text = &only},
         {"--rows", "N", "the rows of a decode pass (default: 1, 16, 32 and 64)",
          .count = &tree_rows},
+        {"--weights", "FORMAT", "the matrices' format, such as q4_k (default: the model's)",
+         .text = &weights},
         {0},
     };
     Syntax syntax = {.usage =
@@ -223,7 +254,8 @@ Status bench_kernels_command(int count, char **arguments, Error *error) {
     }
     if (!bench.synthetic && !bench.options.model)
         bench.synthetic = SYNTHETIC_27B;
-    if (bench_open(&bench))
+    if (bench_open(&bench) &&
+        (!weights || bench_check(&bench, choose_format(&bench.model.plan, weights, error))))
         measure_phases(&bench, only, tree_rows);
     return bench_close(&bench);
 }

@@ -2,7 +2,8 @@
 #include <math.h>
 #include <string.h>
 
-#include "../run_dir.h"
+#include "../client/consumption.h"
+#include "../serve/run_dir.h"
 #include "base/memory.h"
 #include "base/random.h"
 #include "cases.h"
@@ -27,7 +28,8 @@ typedef struct {
     int repeats, reply_tokens;
     int old_words, new_words;
     uint64_t turns;
-    double lt_rate; /* FLOPS of cuBLASLt in the prefill's type, or NaN */
+    double new_tokens, output_tokens; /* of all the turns so far */
+    double lt_rate;                   /* FLOPS of cuBLASLt in the prefill's type, or NaN */
 } Talk;
 
 /* What one request took, by the server's account and by the client's clock. */
@@ -85,6 +87,8 @@ static Turn take_turn(Talk *talk, int new_words, int reply_tokens) {
         json_object_put(request);
     }
     Turn turn = read_turn(&reply, latency);
+    talk->new_tokens += turn.new_tokens;
+    talk->output_tokens += turn.reply_tokens;
     reply_free(&reply);
     json_object_put(messages);
     return turn;
@@ -120,15 +124,26 @@ static json_object *add_pass(Talk *talk, const char *name, const char *tree, dou
     return row;
 }
 
+static void add_energy(json_object *row, const Consumption *consumption, double tokens,
+                       const char *of) {
+    const json_object *energy = consumption_put(row, consumption, tokens);
+    if (energy)
+        printf("  %.1f W by %s, %.3f %s tokens a joule\n", consumption->watts, consumption->source,
+               json_number(energy, "tokens_per_joule", NAN), of);
+}
+
 /* A reply of one token takes no round. */
 static void measure_prefill(Talk *talk, const char *tree) {
     double prefill_ms[MAX_REPEATS], outside_ms[MAX_REPEATS];
     Turn turn = {0};
+    double tokens_before = talk->new_tokens;
+    Stretch stretch = stretch_begin(&talk->subject.client, NULL);
     for (int i = 0; i < talk->repeats; i++) {
         turn = take_turn(talk, talk->new_words, 1);
         prefill_ms[i] = turn.prefill_ms;
         outside_ms[i] = turn.total_ms - turn.prefill_ms - turn.verify_ms - turn.draft_ms;
     }
+    Consumption consumption = stretch_end(&stretch);
     if (!bench_is_running(talk->bench))
         return;
     const ModelPlan *plan = &talk->bench->model.plan;
@@ -142,6 +157,7 @@ static void measure_prefill(Talk *talk, const char *tree) {
     json_put_number(row, "share_of_lt", rate / talk->lt_rate);
     json_put_number(row, "host_ms", median_of(talk, outside_ms));
     print_pass(row);
+    add_energy(row, &consumption, talk->new_tokens - tokens_before, "prompt");
 }
 
 /* Trees shrink as a reply nears its limit. Taking away a reply that has only those rounds, and the
@@ -164,12 +180,15 @@ static Turn take_whole_rounds(Talk *talk, int steps) {
 static void measure_rounds(Talk *talk, const char *tree, int steps) {
     double verify_ms[MAX_REPEATS], draft_ms[MAX_REPEATS], outside_ms[MAX_REPEATS];
     Turn turn = take_whole_rounds(talk, steps); /* makes the graphs */
+    double tokens_before = talk->output_tokens;
+    Stretch stretch = stretch_begin(&talk->subject.client, NULL);
     for (int i = 0; i < talk->repeats; i++) {
         turn = take_whole_rounds(talk, steps);
         verify_ms[i] = turn.verify_ms / turn.rounds;
         draft_ms[i] = turn.draft_ms / turn.rounds;
         outside_ms[i] = turn.reply_ms / turn.rounds - verify_ms[i] - draft_ms[i];
     }
+    Consumption consumption = stretch_end(&stretch);
     if (!bench_is_running(talk->bench))
         return;
     const ModelPlan *plan = &talk->bench->model.plan;
@@ -180,6 +199,7 @@ static void measure_rounds(Talk *talk, const char *tree, int steps) {
                       median_of(talk, verify_ms));
     json_put_number(row, "host_ms", median_of(talk, outside_ms));
     print_pass(row);
+    add_energy(row, &consumption, talk->output_tokens - tokens_before, "reply");
     if (!plan->has_mtp)
         return;
     uint64_t step = traffic_moved(traffic_of_mtp(plan, context)) + traffic_of_weight(plan->head);
@@ -265,8 +285,8 @@ static double measure_lt_rate(Bench *bench) {
     Backend *backend = bench->model.backend;
     if (backend->is_host)
         return NAN;
-    Product product = {"mlp.in", bench->model.plan.layers[0].mlp_in, true, LINEAR_SWIGLU,
-                       .calls = 1};
+    Product product = {"mlp.in", plan_whole(bench->model.plan.layers[0].mlp_in), true,
+                       LINEAR_SWIGLU, .calls = 1};
     Cost cost = case_product(bench, (Phase){true, bench->new_tokens}, &product);
     if (!cost.path)
         return NAN;

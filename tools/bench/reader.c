@@ -10,7 +10,7 @@
 enum { OWN_SLOT = 0, SLOTS = 3 };
 
 static bool load(Model *model, const Options *options, int pages, Error *error) {
-    char *folder = checkpoint_locate(options->model, error);
+    char *folder = checkpoint_locate(options->model, options->revision, error);
     Backend *backend = model->backend =
         folder ? device_open(options->backend, options, error) : NULL;
     Checkpoint *checkpoint = backend ? checkpoint_open(folder, backend, options, error) : NULL;
@@ -22,6 +22,14 @@ static bool load(Model *model, const Options *options, int pages, Error *error) 
     checkpoint_close(checkpoint);
     free(folder);
     return ok;
+}
+
+static bool check_ids(const IdList *ids, const Model *model, Error *error) {
+    for (size_t i = 0; i < ids->count; i++)
+        if (ids->ids[i] >= model->plan.config.vocab)
+            return error_set(error, "the tokenizer gives the id %d, which the model lacks",
+                             ids->ids[i]);
+    return true;
 }
 
 bool reader_open(Reader *reader, const Options *options, const Recording *recording, Error *error) {
@@ -39,6 +47,9 @@ bool reader_open(Reader *reader, const Options *options, const Recording *record
     Model *model = &reader->model;
     if (!load(model, options, pages, error))
         return false;
+    for (const RecordedTurn *t = recording->turns; t < recording->turns + recording->count; t++)
+        if (!check_ids(&t->prompt, model, error) || !check_ids(&t->reply, model, error))
+            return false;
 
     int chunk_rows = prefill_chunk_rows(options, model->backend);
     reader->workspace.backend = model->backend;

@@ -2,9 +2,9 @@
  * would have had if the model had written each reply itself. */
 #pragma once
 
-#include "../recorded.h"
 #include "model/batcher.h"
 #include "model/forward.h"
+#include "recorded.h"
 #include "worker/prefiller.h"
 
 typedef struct {

@@ -3,9 +3,9 @@
 #include "backend/choice.h"
 #include "base/memory.h"
 #include "checkpoint/synthetic.h"
+#include "draft/sizes.h"
 #include "model/recipe.h"
 #include "model/traffic.h"
-#include "worker/sizes.h"
 
 enum { TYPICAL_ENTRIES = 13500, NOISE_STARTS = 1 << 16 };
 
@@ -37,7 +37,7 @@ static Traffic traffic_of(const ModelPlan *plan, Read read, int entries) {
         return traffic_of_pass(plan, entries);
     case READ_CATCH_UP:
         return (Traffic){.weights = traffic_of_weight(plan->mtp.fc) +
-                                    traffic_of_weight(plan->mtp.layer.mixer_in)};
+                                    traffic_of_weight(plan_whole(plan->mtp.layer.mixer_in))};
     default:
         step.weights += read == READ_STEP ? head : SHORTLIST_ROWS * traffic_of_head_row(plan);
         return step;

@@ -11,7 +11,6 @@
 
 #include "base/file.h"
 #include "base/memory.h"
-#include "base/random.h"
 #include "base/version.h"
 #include "bus/service.h"
 
@@ -106,7 +105,7 @@ bool subject_pool_bytes(const Subject *subject, uint64_t bytes[POOL_COUNT], Erro
     struct event_base *events = event_base_new();
     REQUIRE(events);
     BusConfig config = {events, subject->run_dir, role_name(ROLE_CACHE), note_pools, bytes};
-    Bus *cache = bus_connect(&config, random_entropy(), error);
+    Bus *cache = bus_connect(&config, bus_new_boot_id(), error);
     Envelope question = {.which_body = Envelope_attach_tag};
     snprintf(question.attach.version, sizeof question.attach.version, "%s", coppice_version);
     bool asked = false;
@@ -115,8 +114,7 @@ bool subject_pool_bytes(const Subject *subject, uint64_t bytes[POOL_COUNT], Erro
         event_base_loopexit(events, &(struct timeval){.tv_usec = ASK_EVERY_MS * 1000L});
         event_base_dispatch(events);
     }
-    if (cache)
-        bus_close(cache);
+    bus_close(cache);
     event_base_free(events);
     return cache &&
            (bytes[POOL_WEIGHTS] || error_set(error, "the cache did not describe its pools"));

@@ -3,7 +3,7 @@
 
 #include <sys/types.h>
 
-#include "../client.h"
+#include "../client/client.h"
 #include "bench.h"
 
 typedef struct {

@@ -140,8 +140,9 @@ static bool check_format(Doctor *doctor, Threads *threads, Format format) {
     return alive;
 }
 
+/* Q4_K stands for the block formats, which share their kernels. */
 void check_product_paths(Doctor *doctor) {
-    static const Format formats[] = {FORMAT_NVFP4, FORMAT_FP8, FORMAT_Q8, FORMAT_F16};
+    static const Format formats[] = {FORMAT_NVFP4, FORMAT_FP8, FORMAT_Q8, FORMAT_Q4_K, FORMAT_F16};
     Threads *threads = threads_new(1);
     for (size_t i = 0; i < COUNT_OF(formats) && check_format(doctor, threads, formats[i]); i++)
         continue;

@@ -1,45 +1,33 @@
-/* A GPU's power limit and clocks, from the management library that comes with the driver. Its
- * header comes only with the toolkit, so the few functions are declared here. All return 0 on
- * success, and a device may lack any of the figures. */
-#include <dlfcn.h>
+/* A GPU's power limit and clocks. */
+#include "power/nvml.h"
 
 #include "checks.h"
 
 enum { CLOCK_SM = 1, CLOCK_MEMORY = 2 };
 enum { SLOWED_BY_HARDWARE = 0x08, SLOWED_BY_HEAT = 0x20 | 0x40, SLOWED_BY_SUPPLY = 0x80 };
 
-typedef struct {
-    void *library, *device;
-} Nvml;
-
-static int call(const Nvml *nvml, const char *name) {
-    int (*function)(void) = dlsym(nvml->library, name);
-    return function ? function() : -1;
-}
-
 /* These give 0 for a figure that is unknown. */
 
 static unsigned watts(const Nvml *nvml, const char *name) {
-    int (*get)(void *, unsigned *) = dlsym(nvml->library, name);
-    unsigned milliwatts;
-    return get && get(nvml->device, &milliwatts) == 0 ? milliwatts / 1000 : 0;
+    double value = nvml_watts(nvml, name);
+    return value > 0 ? (unsigned)value : 0;
 }
 
 static unsigned megahertz(const Nvml *nvml, const char *name, int clock) {
-    int (*get)(void *, int, unsigned *) = dlsym(nvml->library, name);
+    int (*get)(void *, int, unsigned *) = nvml_function(nvml, name);
     unsigned value;
     return get && get(nvml->device, clock, &value) == 0 ? value : 0;
 }
 
 static unsigned long long slowdowns(const Nvml *nvml) {
     int (*get)(void *, unsigned long long *) =
-        dlsym(nvml->library, "nvmlDeviceGetCurrentClocksThrottleReasons");
+        nvml_function(nvml, "nvmlDeviceGetCurrentClocksThrottleReasons");
     unsigned long long reasons;
     return get && get(nvml->device, &reasons) == 0 ? reasons : 0;
 }
 
 static void check_driver(Doctor *doctor, const Nvml *nvml) {
-    int (*get)(char *, unsigned) = dlsym(nvml->library, "nvmlSystemGetDriverVersion");
+    int (*get)(char *, unsigned) = nvml_function(nvml, "nvmlSystemGetDriverVersion");
     char version[80];
     if (get && get(version, sizeof version) == 0)
         doctor_say(doctor, VERDICT_OK, "driver", "%s", version);
@@ -71,19 +59,16 @@ static bool check_clocks(Doctor *doctor, const Nvml *nvml) {
 }
 
 bool check_nvml_power(Doctor *doctor) {
-    if (!doctor->backend || doctor->backend->is_host)
-        return false;
-    Nvml nvml = {.library = dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL)}; /* never closed */
-    if (!nvml.library || call(&nvml, "nvmlInit_v2") != 0)
+    Nvml nvml;
+    if (!doctor->backend || doctor->backend->is_host ||
+        !nvml_open(&nvml, doctor->backend->gpu.pci_address))
         return false;
     check_driver(doctor, &nvml);
-    /* By its address: NVML's numbering ignores CUDA_VISIBLE_DEVICES. */
-    int (*find)(const char *, void **) = dlsym(nvml.library, "nvmlDeviceGetHandleByPciBusId_v2");
     bool found = false;
-    if (find && find(doctor->backend->gpu.pci_address, &nvml.device) == 0) {
+    if (nvml.device) {
         found = check_limit(doctor, &nvml);
         found |= check_clocks(doctor, &nvml);
     }
-    call(&nvml, "nvmlShutdown");
+    nvml_close(&nvml);
     return found;
 }

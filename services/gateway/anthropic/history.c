@@ -139,13 +139,8 @@ static bool check_content(const Field *content) {
            field_invalid(content, "must be a string or an array of blocks");
 }
 
-static void add_plain(const Field *content, Buffer *text) {
-    if (field_is(content, json_type_string))
-        buffer_add(text, field_text(content).data, field_text(content).length);
-}
-
 static bool add_content(Translation *translation, const Field *content, Buffer *text) {
-    add_plain(content, text);
+    text_add(text, field_text(content));
     for (size_t i = 0; i < json_count(content->value); i++) {
         Field block = field_item(content, i);
         if (!add_block(translation, &block, text))
@@ -164,7 +159,7 @@ static void drop_billing_line(Buffer *text) {
 
 static bool add_system(Translation *translation, const Field *content) {
     Buffer text = {0};
-    add_plain(content, &text);
+    text_add(&text, field_text(content));
     drop_billing_line(&text);
     bool ok = check_content(content);
     for (size_t i = 0; ok && i < json_count(content->value); i++) {
@@ -194,7 +189,7 @@ static bool add_result(Translation *translation, const Field *block) {
 
 static bool add_user(Translation *translation, const Field *content) {
     Buffer text = {0};
-    add_plain(content, &text);
+    text_add(&text, field_text(content));
     bool ok = true, has_results = false;
     for (size_t i = 0; ok && i < json_count(content->value); i++) {
         Field block = field_item(content, i), type = field_member(&block, "type");
@@ -225,7 +220,7 @@ static bool add_call(Translation *translation, const Field *block) {
 
 static bool add_assistant(Translation *translation, const Field *content) {
     Buffer text = {0};
-    add_plain(content, &text);
+    text_add(&text, field_text(content));
     bool ok = true;
     for (size_t i = 0; ok && i < json_count(content->value); i++) {
         Field block = field_item(content, i), type = field_member(&block, "type");

@@ -47,14 +47,14 @@ static void write_block(const Response *response, size_t index, Buffer *out) {
     const Message *message = response->state;
     const Block *block = &message->blocks.items[index];
     if (block->kind == BLOCK_TEXT) {
-        write_text(out, "{\"type\":\"text\",\"text\":", span_of(&block->text));
+        text_add_member(out, "{\"type\":\"text\",\"text\":", span_of(&block->text));
     } else if (block->kind == BLOCK_REASONING) {
-        write_text(out, "{\"type\":\"thinking\",\"thinking\":", span_of(&block->text));
+        text_add_member(out, "{\"type\":\"thinking\",\"thinking\":", span_of(&block->text));
         buffer_add_text(out, block->ended ? "," SIGNATURE : ",\"signature\":\"\"");
     } else {
         buffer_add_text(out, "{\"type\":\"tool_use\",\"id\":");
         blocks_write_id(response, "toolu", index, out);
-        write_text(out, ",\"name\":", span_of(&block->name));
+        text_add_member(out, ",\"name\":", span_of(&block->name));
         buffer_printf(out, ",\"input\":%s", block->ended ? block->text.data : "{}");
     }
     buffer_add_byte(out, '}');
@@ -97,7 +97,7 @@ static void write_message(const Response *response, const Event *event, Buffer *
     const Message *message = response->state;
     buffer_printf(out, "{\"id\":\"msg_%016" PRIx64 "\",\"type\":\"message\",\"role\":\"assistant\"",
                   response->id);
-    write_text(out, ",\"model\":", span_of_text(message->model));
+    text_add_member(out, ",\"model\":", span_of_text(message->model));
     buffer_add_text(out, ",\"content\":[");
     for (size_t i = 0; i < message->blocks.count && message->blocks.items[i].ended; i++) {
         buffer_add_text(out, i ? "," : "");
@@ -143,7 +143,7 @@ static void grow_block(Response *response, Span text, Buffer *out) {
         [BLOCK_TEXT] = ",\"delta\":{\"type\":\"text_delta\",\"text\":",
         [BLOCK_CALL] = ",\"delta\":{\"type\":\"input_json_delta\",\"partial_json\":"};
     const Block *block = open_block_event(response, "content_block_delta", out);
-    write_text(out, deltas[block->kind], text);
+    text_add_member(out, deltas[block->kind], text);
     buffer_add_byte(out, '}');
     close_event(out);
 }

@@ -3,13 +3,8 @@
 #include "base/memory.h"
 #include "parts.h"
 
-static void add_string(Buffer *out, json_object *value) {
-    if (json_object_is_type(value, json_type_string))
-        buffer_add(out, json_object_get_string(value), (size_t)json_object_get_string_len(value));
-}
-
 static void put_string(json_object *object, const char *key, Span text) {
-    json_object_object_add(object, key, json_object_new_string_len(text.data, (int)text.length));
+    json_object_object_add(object, key, json_of_span(text));
 }
 
 /* Reasoning */
@@ -17,7 +12,7 @@ static void put_string(json_object *object, const char *key, Span text) {
 /* A string, or blocks that hold one. What is signed or encrypted is another server's, and lost. */
 static void add_thought(Buffer *out, json_object *value) {
     static const char *const keys[] = {"thinking", "text", "reasoning", "content", "summary"};
-    add_string(out, value);
+    text_add(out, span_of_json(value));
     for (size_t i = 0; i < json_count(value); i++)
         add_thought(out, json_object_array_get_idx(value, i));
     size_t before = out->length;
@@ -75,12 +70,12 @@ static const struct {
 };
 
 static bool add_part(const Field *part, Buffer *text, Buffer *thought) {
-    add_string(text, part->value);
+    text_add(text, span_of_json(part->value));
     if (!part->value || field_is(part, json_type_string))
         return true;
     Field type = field_member(part, "type");
     if (!type.value && json_typed(part->value, "text", json_type_string)) {
-        add_string(text, json_member(part->value, "text"));
+        text_add(text, span_of_json(json_member(part->value, "text")));
         return true;
     }
     if (!field_require(part, json_type_object) || !field_require(&type, json_type_string))
@@ -90,7 +85,7 @@ static bool add_part(const Field *part, Buffer *text, Buffer *thought) {
             continue;
         if (part_types[i].kind == PART_TEXT) {
             Field words = field_member(part, part_types[i].text);
-            add_string(text, words.value);
+            text_add(text, span_of_json(words.value));
             return field_allow(&words, json_type_string);
         }
         if (part_types[i].kind == PART_NOTE)
@@ -192,7 +187,7 @@ static bool read_calls(const Field *message) {
     }
     Field calls = field_member(message, "tool_calls");
     bool ok = field_allow(&calls, json_type_array);
-    json_object *kept = json_object_new_array();
+    json_object *kept = calls.value ? json_object_new_array() : NULL;
     for (size_t i = 0; ok && i < json_count(calls.value); i++) {
         Field call = field_item(&calls, i);
         ok = keep_call(&call, kept);

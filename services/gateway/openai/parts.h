@@ -3,6 +3,9 @@
 
 #include "openai.h"
 
+/* As compact JSON: each one, and all those that are enforced. */
+enum { MAX_SCHEMA_BYTES = 1 << 20 };
+
 /* Sampling, stop strings, lengths, "n" and the salt. */
 bool generation_read(const Field *body, const Capabilities *model, Request *request);
 
@@ -12,7 +15,13 @@ bool history_read(const Field *messages);
 /* Sets `tools` and `one_call`. */
 bool tools_read(const Field *body, const Capabilities *model, Request *request);
 
-/* After all the above. `continues`: the reply goes on from the client's own beginning of it. */
+/* Such as a web search, which the client expects the server to run. */
+bool tool_is_hosted(const Field *tool);
+
+/* A tool and a choice of one have the same outline: {"type", "function": {"name", ...}}. */
+bool tool_read_function(const Field *item, Field *function, Field *name);
+
+/* After the readers above. `continues`: the reply goes on from the client's own beginning of it. */
 bool constraint_read(const Field *body, const Capabilities *model, bool continues,
                      Request *request);
 

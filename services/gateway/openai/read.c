@@ -66,8 +66,7 @@ static bool read_conversation(const Field *body, const Capabilities *model, Requ
         if (*continues)
             json_object_object_add(prompt, "continue_final_message", json_object_new_boolean(true));
         request->kind = PROMPT_CHAT;
-        Span json = compact_json(prompt);
-        buffer_add(&request->prompt, json.data, json.length);
+        text_add(&request->prompt, compact_json(prompt));
     }
     json_object_put(prompt);
     return ok;
@@ -105,7 +104,7 @@ bool openai_read_chat(const Field *body, const Capabilities *model, Request *req
 
 static void take_text(const Field *text, Request *request) {
     request->kind = PROMPT_TEXT;
-    buffer_add(&request->prompt, field_text(text).data, field_text(text).length);
+    text_add(&request->prompt, field_text(text));
 }
 
 static bool read_ids(const Field *prompt, int vocab_limit, Request *request) {

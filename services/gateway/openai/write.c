@@ -39,16 +39,10 @@ static const struct {
 
 static const char end_of_stream[] = "data: [DONE]\n\n";
 
-/* Appends `before`, then the text as a JSON string. */
-static void put(Buffer *out, const char *before, Span text) {
-    buffer_add_text(out, before);
-    text_add_quoted(out, text);
-}
-
 int openai_write_fault(const Fault *fault, Buffer *out) {
-    put(out, "{\"error\":{\"message\":", span_of_text(fault->error.text));
+    text_add_member(out, "{\"error\":{\"message\":", span_of_text(fault->error.text));
     if (*fault->field)
-        put(out, ",\"param\":", span_of_text(fault->field));
+        text_add_member(out, ",\"param\":", span_of_text(fault->field));
     else
         buffer_add_text(out, ",\"param\":null");
     buffer_printf(out, ",\"type\":\"%s\",\"code\":\"%s\"}}", faults[fault->kind].type,
@@ -63,7 +57,7 @@ static void write_stream_fault(const Fault *fault, Buffer *out) {
 }
 
 void openai_write_models(const char *model, int context, time_t created, Buffer *out) {
-    put(out, "{\"object\":\"list\",\"data\":[{\"id\":", span_of_text(model));
+    text_add_member(out, "{\"object\":\"list\",\"data\":[{\"id\":", span_of_text(model));
     buffer_printf(out,
                   ",\"object\":\"model\",\"created\":%jd,\"owned_by\":\"coppice\","
                   "\"max_model_len\":%d,\"context_length\":%d}]}",
@@ -79,7 +73,7 @@ static void open_object(const Completion *completion, Buffer *out) {
                   completion->response.streamed ? "data: " : "",
                   completion->chat ? "chatcmpl" : "cmpl", completion->response.id, object,
                   (intmax_t)completion->response.created);
-    put(out, ",\"model\":", span_of_text(completion->response.model));
+    text_add_member(out, ",\"model\":", span_of_text(completion->response.model));
     buffer_add_text(out, ",\"choices\":[");
 }
 
@@ -137,8 +131,8 @@ static void write_call(const Completion *completion, Choice *choice, Span name, 
     uint64_t number = (uint64_t)choice->calls++ * MAX_CHOICES + index_of(completion, choice);
     buffer_printf(out, "\"id\":\"call_%016" PRIx64 "\",\"type\":\"function\"",
                   random_at(completion->response.id, number));
-    put(out, ",\"function\":{\"name\":", name);
-    put(out, ",\"arguments\":", arguments);
+    text_add_member(out, ",\"function\":{\"name\":", name);
+    text_add_member(out, ",\"arguments\":", arguments);
     buffer_add_byte(out, '}');
 }
 
@@ -153,10 +147,11 @@ static void write_delta(const Completion *completion, Choice *choice, const Piec
         buffer_add_text(out, "}]");
     } else if (piece->kind == PIECE_ARGUMENTS) {
         buffer_printf(out, "{\"tool_calls\":[{\"index\":%d,", choice->calls - 1);
-        put(out, "\"function\":{\"arguments\":", text);
+        text_add_member(out, "\"function\":{\"arguments\":", text);
         buffer_add_text(out, "}}]");
     } else {
-        put(out, piece->kind == PIECE_CONTENT ? "{\"content\":" : "{\"reasoning_content\":", text);
+        text_add_member(
+            out, piece->kind == PIECE_CONTENT ? "{\"content\":" : "{\"reasoning_content\":", text);
     }
     buffer_add_byte(out, '}');
 }
@@ -248,10 +243,10 @@ static void write_message(const Completion *completion, Choice *choice, Span con
     Buffer reasoning = join(&choice->whole, PIECE_REASONING);
     buffer_add_text(out, "{\"role\":\"assistant\"");
     if (reasoning.length)
-        put(out, ",\"reasoning_content\":", span_of(&reasoning));
+        text_add_member(out, ",\"reasoning_content\":", span_of(&reasoning));
     write_calls(completion, choice, out);
     if (content.length || !choice->calls)
-        put(out, ",\"content\":", content);
+        text_add_member(out, ",\"content\":", content);
     else
         buffer_add_text(out, ",\"content\":null");
     buffer_add_byte(out, '}');

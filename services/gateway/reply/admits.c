@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "schema.h"
+#include "grammar/types.h"
 
 enum { MAX_DEPTH = 512 };
 
@@ -91,9 +91,17 @@ static bool is_listed(Judge *judge, const json_object *schema, json_object *valu
     return !listed;
 }
 
+/* To a validator, 2.0 is an integer. */
+static unsigned type_of(const json_object *value) {
+    if (!json_is_number(value))
+        return types_of_value(value);
+    double number = json_object_get_double(value);
+    return number == floor(number) ? IS_INTEGER : IS_FRACTION;
+}
+
 static bool admits_by_own_keywords(Judge *judge, const json_object *schema, json_object *value) {
-    unsigned types = schema_named_types(schema);
-    if ((types && !(types & schema_types_of(value))) || !is_listed(judge, schema, value))
+    unsigned types = types_named(schema, NULL);
+    if ((types && !(types & type_of(value))) || !is_listed(judge, schema, value))
         return false;
     switch (json_object_get_type(value)) {
     case json_type_int:
@@ -133,7 +141,7 @@ static bool admits(Judge *judge, json_object *schema, json_object *value) {
         return true;
     judge->depth++;
     bool admitted = admits_by_own_keywords(judge, schema, value) &&
-                    admits(judge, schema_referred_to(judge->root, schema), value) &&
+                    admits(judge, reference_target(judge->root, schema), value) &&
                     admits_by_all(judge, json_member(schema, "allOf"), value) &&
                     admits_by_any(judge, json_member(schema, "anyOf"), value) &&
                     admits_by_any(judge, json_member(schema, "oneOf"), value);

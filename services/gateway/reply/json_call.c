@@ -34,7 +34,7 @@ static bool opens(Call *call, Scan *scan, bool at_line_start) {
 /* The arguments are out but for their last brace, which only valid JSON gets. */
 static bool end_streamed(const Call *call, Pieces *out) {
     Buffer json = {0};
-    bool valid = value_convert(span_of(&call->json.text), TYPE_OBJECT, &json) &&
+    bool valid = value_convert(span_of(&call->json.text), IS_OBJECT, &json) &&
                  strcmp(json.data, call->json.text.data) == 0;
     if (valid)
         call_end_arguments(!value_has_usual_layout(span_of(&json)), out);
@@ -51,7 +51,7 @@ static bool add_whole_call(Span json, const json_object *object, Pieces *out) {
     if (json_text(object, key, NULL))
         given = span_of_text(json_text(object, key, NULL));
     Buffer arguments = {0};
-    bool valid = *name && value_convert(given, TYPE_OBJECT, &arguments);
+    bool valid = *name && value_convert(given, IS_OBJECT, &arguments);
     if (valid) {
         buffer_add_text(pieces_open(out, PIECE_CALL), name);
         pieces_add(out, PIECE_ARGUMENTS, span_of(&arguments));
@@ -64,7 +64,7 @@ static bool end_whole(const Call *call, Pieces *out) {
     Buffer json = {0};
     json_object *object = NULL;
     Error ignored;
-    bool valid = value_convert(span_of(&call->json.text), TYPE_OBJECT, &json) &&
+    bool valid = value_convert(span_of(&call->json.text), IS_OBJECT, &json) &&
                  json_parse(json.data, json.length, &object, &ignored) &&
                  add_whole_call(span_of(&json), object, out);
     json_object_put(object);

@@ -19,10 +19,6 @@ typedef struct {
     bool string_first;
 } Doubt;
 
-static json_object *new_string(const Buffer *text) {
-    return json_object_new_string_len(buffer_text(text), (int)text->length);
-}
-
 static bool fits(Chooser *chooser, const Argument *argument, json_object *value) {
     json_object *alone = json_object_new_object();
     json_object_object_add(alone, argument->key.data, json_object_get(value));
@@ -36,7 +32,7 @@ static bool is_singled_out(Chooser *chooser, const Argument *argument) {
     Buffer other = {0};
     buffer_add(&other, argument->text.data, argument->text.length);
     other.data[0] = '\1';
-    json_object *string = new_string(&other);
+    json_object *string = json_of_span(span_of(&other));
     bool singled_out = !fits(chooser, argument, string);
     json_object_put(string);
     buffer_free(&other);
@@ -47,7 +43,7 @@ static bool is_singled_out(Chooser *chooser, const Argument *argument) {
 static json_object *read_alone(Chooser *chooser, Argument *argument, Doubt *doubt) {
     Span text = span_of(&argument->text);
     unsigned types = schema_find_parameter(chooser->function, span_of(&argument->key)).types;
-    json_object *string = new_string(&argument->text), *converted;
+    json_object *string = json_of_span(span_of(&argument->text)), *converted;
     Error ignored;
     if (!value_convert(text, types, &argument->converted) ||
         !json_parse(argument->converted.data, argument->converted.length, &converted, &ignored)) {
@@ -64,8 +60,8 @@ static json_object *read_alone(Chooser *chooser, Argument *argument, Doubt *doub
         buffer_truncate(&argument->converted, 0);
         return string;
     }
-    bool string_first = types & TYPE_STRING &&
-                        (!value_is_spelled_exactly(text) || is_singled_out(chooser, argument));
+    bool string_first =
+        types & IS_STRING && (!value_is_spelled_exactly(text) || is_singled_out(chooser, argument));
     *doubt = string_first ? (Doubt){argument, {string, converted}, true}
                           : (Doubt){argument, {converted, string}, false};
     return json_object_get(doubt->readings[0]);

@@ -77,6 +77,8 @@ static void release_blanks(Reply *reply, Pieces *out) {
 }
 
 static void add_content(Reply *reply, Span text, Pieces *out) {
+    if (reply->calls && reply->rules.calls_alone)
+        return;
     for (size_t i = 0; i < text.length; i++) {
         reply->after_reasoning &= text.data[i] == '\n';
         if (reply->after_reasoning)

@@ -14,6 +14,7 @@ typedef struct {
     bool one_call;            /* the reply ends where a second would begin */
     bool calls_enforced;      /* by a constraint, so only what that takes for a call is one */
     bool content_enforced;    /* it is one JSON value, whose strings may quote a call */
+    bool calls_alone;         /* words after a call only end the reply, and are dropped */
     const StopStrings *stops;
 } ReplyRules;
 

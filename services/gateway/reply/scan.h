@@ -3,7 +3,7 @@
  * outcomes that can't change, any split of the text gives the same result. */
 #pragma once
 
-#include "text.h"
+#include "../text.h"
 
 typedef struct {
     Span text;

@@ -5,18 +5,18 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "grammar/types.h"
 #include "scan.h"
-#include "schema.h"
 
 enum { MAX_NESTING = JSON_MAX_DEPTH - 8 }; /* it must parse inside a dialect's request */
 
 static const struct {
     const char *word, *json;
-    ValueType type;
-} literals[] = {{"true", "true", TYPE_BOOLEAN},
-                {"false", "false", TYPE_BOOLEAN},
-                {"null", "null", TYPE_NULL},
-                {"none", "null", TYPE_NULL}};
+    unsigned type;
+} literals[] = {{"true", "true", IS_BOOLEAN},
+                {"false", "false", IS_BOOLEAN},
+                {"null", "null", IS_NULL},
+                {"none", "null", IS_NULL}};
 
 static Span trimmed(Span text) {
     while (text.length && is_blank(text.data[0]))
@@ -65,7 +65,7 @@ static unsigned copy_number(Scan *scan, Buffer *out) {
     }
     buffer_add(out, scan->text.data + start, scan->at - start);
     double number = strtod(out->data + written, NULL);
-    return TYPE_NUMBER | (number == floor(number) ? TYPE_INTEGER : 0);
+    return number == floor(number) ? IS_INTEGER : IS_FRACTION;
 }
 
 static bool copy_escape(Scan *scan, Buffer *out) {
@@ -91,7 +91,7 @@ static unsigned copy_string(Scan *scan, Buffer *out) {
     while (scan_byte(scan, &byte)) {
         if (byte == quote) {
             buffer_add_byte(out, '"');
-            return TYPE_STRING;
+            return IS_STRING;
         }
         if (byte != '\\')
             text_add_escaped(out, byte);
@@ -117,13 +117,13 @@ static unsigned copy_literal(Scan *scan, Buffer *out) {
 static unsigned copy_value(Scan *scan, int depth, Buffer *out);
 
 /* After the opening bracket. */
-static unsigned copy_members(Scan *scan, ValueType type, int depth, Buffer *out) {
-    const char *closer = type == TYPE_OBJECT ? "}" : "]";
+static unsigned copy_members(Scan *scan, unsigned type, int depth, Buffer *out) {
+    const char *closer = type == IS_OBJECT ? "}" : "]";
     if (copy_word(scan, closer, out))
         return type;
     do {
         copy_blanks(scan, out);
-        if (type == TYPE_OBJECT && !(copy_string(scan, out) && copy_word(scan, ":", out)))
+        if (type == IS_OBJECT && !(copy_string(scan, out) && copy_word(scan, ":", out)))
             return 0;
         if (!copy_value(scan, depth + 1, out))
             return 0;
@@ -141,9 +141,9 @@ static unsigned copy_value(Scan *scan, int depth, Buffer *out) {
     if (depth > MAX_NESTING)
         return 0;
     if (copy_word(scan, "{", out))
-        return copy_members(scan, TYPE_OBJECT, depth, out);
+        return copy_members(scan, IS_OBJECT, depth, out);
     if (copy_word(scan, "[", out))
-        return copy_members(scan, TYPE_ARRAY, depth, out);
+        return copy_members(scan, IS_ARRAY, depth, out);
     int first = peek(scan);
     if (first == '-' || isdigit(first))
         return copy_number(scan, out);
@@ -153,14 +153,14 @@ static unsigned copy_value(Scan *scan, int depth, Buffer *out) {
 bool value_convert(Span text, unsigned types, Buffer *out) {
     Scan scan = {.text = trimmed(text), .ended = true};
     size_t written = out->length;
-    if (copy_value(&scan, 0, out) & types & ~(unsigned)TYPE_STRING && scan.at == scan.text.length)
+    if (copy_value(&scan, 0, out) & types & ~(unsigned)IS_STRING && scan.at == scan.text.length)
         return true;
     buffer_truncate(out, written);
     return false;
 }
 
 bool value_may_convert(Span start, unsigned types) {
-    if (!(types & ~(unsigned)TYPE_STRING))
+    if (!(types & ~(unsigned)IS_STRING))
         return false;
     start = trimmed(start);
     if (!start.length)
@@ -171,8 +171,8 @@ bool value_may_convert(Span start, unsigned types) {
             return true;
     unsigned char first = (unsigned char)start.data[0];
     if (first == '-' || isdigit(first))
-        return types & (TYPE_INTEGER | TYPE_NUMBER);
-    return (first == '{' && types & TYPE_OBJECT) || (first == '[' && types & TYPE_ARRAY);
+        return types & IS_NUMBER;
+    return (first == '{' && types & IS_OBJECT) || (first == '[' && types & IS_ARRAY);
 }
 
 bool value_is_spelled_exactly(Span text) {

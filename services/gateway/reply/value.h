@@ -1,10 +1,11 @@
 /* Text that a model wrote -> JSON. Keys keep their order and numbers their spelling. */
 #pragma once
 
-#include "text.h"
+#include "../text.h"
 
-/* Appends `text` as JSON if it is one value of one of `types` (schema.h) other than a string.
- * Python's spellings are translated: True, None, 'text', a comma before a closing bracket. */
+/* Appends `text` as JSON if it is one value of one of `types` (grammar/types.h) other than a
+ * string. Python's spellings are translated: True, None, 'text', a comma before a closing bracket.
+ */
 bool value_convert(Span text, unsigned types, Buffer *out);
 
 /* False once no text that begins with `start` can convert, so that it can stream as a string. */

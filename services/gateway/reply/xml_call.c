@@ -7,9 +7,9 @@
 #include "value.h"
 
 enum { MAX_REPEATED_CLOSERS = 4 };
-enum {
-    MAX_UNDECIDED = 256
-}; /* a value that may still convert after so many bytes waits for its end */
+
+/* a value that may still convert after so many bytes waits for its end */
+enum { MAX_UNDECIDED = 256 };
 
 static bool scan_key(Scan *scan, Span *key) {
     return scan_name(scan, "<parameter=", '>', key);

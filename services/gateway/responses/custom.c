@@ -4,14 +4,6 @@
 
 enum { MAX_OPENING_BYTES = 64 };
 
-static bool add_string(json_object *value, Buffer *out) {
-    Field string = {.value = value};
-    if (!field_is(&string, json_type_string))
-        return false;
-    buffer_add(out, field_text(&string).data, field_text(&string).length);
-    return true;
-}
-
 /* The offset of the input's first byte, or 0 if the arguments don't open with it, or not yet. */
 static size_t find_input(Span arguments) {
     const char *expected = "{\"" CUSTOM_PARAMETER "\":\"";
@@ -52,8 +44,8 @@ void custom_input_advance(InputCursor *cursor, Span arguments, Buffer *input) {
     buffer_printf(&quoted, "\"%.*s\"", (int)(end - cursor->read), arguments.data + cursor->read);
     json_object *string = NULL;
     Error ignored;
-    cursor->stopped =
-        !json_parse(quoted.data, quoted.length, &string, &ignored) || !add_string(string, input);
+    cursor->stopped = !json_parse(quoted.data, quoted.length, &string, &ignored);
+    text_add(input, span_of_json(string));
     cursor->read = end;
     json_object_put(string);
     buffer_free(&quoted);
@@ -67,7 +59,7 @@ void custom_input_of(Span arguments, Buffer *input) {
     /* Models sometimes name the one parameter after what it holds. */
     if (object && json_object_object_length(object) == 1)
         value = lh_entry_v(lh_table_head(json_object_get_object(object)));
-    if (!add_string(value, input))
-        buffer_add(input, arguments.data, arguments.length); /* for the tool to complain of */
+    /* Anything else goes as it is, for the tool to complain of. */
+    text_add(input, json_object_is_type(value, json_type_string) ? span_of_json(value) : arguments);
     json_object_put(object);
 }

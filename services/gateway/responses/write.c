@@ -80,10 +80,10 @@ static void write_callee(const Output *output, ItemKind kind, const Block *call,
     if (kind == ITEM_SEARCH)
         buffer_add_text(out, ",\"execution\":\"client\"");
     else
-        write_text(out,
-                   ",\"name\":", span_of_text(json_text(tool, "name", buffer_text(&call->name))));
+        text_add_member(
+            out, ",\"name\":", span_of_text(json_text(tool, "name", buffer_text(&call->name))));
     if (space)
-        write_text(out, ",\"namespace\":", span_of_text(space));
+        text_add_member(out, ",\"namespace\":", span_of_text(space));
 }
 
 /* `adding`: as a stream begins it. */
@@ -119,11 +119,11 @@ static void open_response(const Response *response, const char *status, Buffer *
                   "{\"id\":\"resp_%016" PRIx64 "\",\"object\":\"response\",\"created_at\":%jd,"
                   "\"status\":\"%s\"",
                   response->id, (intmax_t)response->created, status);
-    write_text(out, ",\"model\":", span_of_text(response->model));
+    text_add_member(out, ",\"model\":", span_of_text(response->model));
 }
 
 static void write_error(const Fault *fault, Buffer *out) {
-    write_text(out, "\"code\":\"server_error\",\"message\":", span_of_text(fault->error.text));
+    text_add_member(out, "\"code\":\"server_error\",\"message\":", span_of_text(fault->error.text));
 }
 
 static void write_usage(const Usage *usage, Buffer *out) {
@@ -227,7 +227,7 @@ static void send_delta(Response *response, Span text, Buffer *out) {
     if (!subject || !text.length)
         return;
     open_inner_event(response, subject, "delta", out);
-    write_text(out, ",\"delta\":", text);
+    text_add_member(out, ",\"delta\":", text);
     close_event(out);
 }
 

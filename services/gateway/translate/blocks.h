@@ -40,9 +40,3 @@ void blocks_free(Blocks *blocks);
 
 /* Appends the id of a block as a JSON string. */
 void blocks_write_id(const Response *response, const char *prefix, size_t index, Buffer *out);
-
-/* Appends `before`, then the text as a JSON string. */
-static inline void write_text(Buffer *out, const char *before, Span text) {
-    buffer_add_text(out, before);
-    text_add_quoted(out, text);
-}

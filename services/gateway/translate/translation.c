@@ -5,46 +5,6 @@
 #include "../openai/openai.h"
 #include "base/memory.h"
 
-json_object *json_of_span(Span text) {
-    return json_object_new_string_len(text.data, (int)text.length);
-}
-
-bool field_allow_text(const Field *object, const char *key, Span *out) {
-    Field field = field_member(object, key);
-    *out = field_is(&field, json_type_string) ? field_text(&field) : span_of_text("");
-    return field_allow(&field, json_type_string);
-}
-
-bool field_require_text(const Field *object, const char *key, Span *out) {
-    Field field = field_member(object, key);
-    return field_allow_text(object, key, out) && field_require(&field, json_type_string);
-}
-
-bool field_append_text(const Field *object, const char *key, Buffer *text) {
-    Span words;
-    bool ok = field_require_text(object, key, &words);
-    buffer_add(text, words.data, words.length);
-    return ok;
-}
-
-bool field_refuse_any(const Field *object, const char *const *keys, const char *reason) {
-    for (; *keys; keys++) {
-        Field field = field_member(object, *keys);
-        bool asks = field_is(&field, json_type_array) ? json_count(field.value)
-                                                      : field_is(&field, json_type_object) ||
-                                                            json_object_get_boolean(field.value);
-        if (asks)
-            return field_unsupported(&field, "is not supported: %s", reason);
-    }
-    return true;
-}
-
-void text_add_paragraph(Buffer *out, Span text) {
-    if (out->length && text.length)
-        buffer_add_text(out, "\n\n");
-    buffer_add(out, text.data, text.length);
-}
-
 /* Settings */
 
 static void note_origin(Translation *translation, const char *path, const Field *origin) {
@@ -155,7 +115,8 @@ static void end_turn(Translation *translation) {
     if (translation->reasoning.length)
         json_object_object_add(message, "reasoning_content",
                                json_of_span(span_of(&translation->reasoning)));
-    json_object_object_add(message, "tool_calls", json_object_get(translation->calls));
+    if (json_count(translation->calls))
+        json_object_object_add(message, "tool_calls", json_object_get(translation->calls));
     json_object_array_add(translation->messages, message);
     buffer_free(&translation->text);
     buffer_free(&translation->reasoning);
@@ -165,6 +126,8 @@ static void end_turn(Translation *translation) {
 /* Ends the turn and its results. */
 static void end_round(Translation *translation) {
     end_turn(translation);
+    if (!json_count(translation->calls) && !json_count(translation->results))
+        return;
     json_object *last = NULL;
     for (size_t i = 0; i < json_count(translation->results); i++) {
         json_object *result = json_object_array_get_idx(translation->results, i);
@@ -172,9 +135,8 @@ static void end_round(Translation *translation) {
             json_object_array_add(translation->messages, last = json_object_get(result));
     }
     if (translation->asides.length) {
-        Field content = {.value = json_member(last, "content")};
         Buffer text = {0};
-        text_add_paragraph(&text, field_text(&content));
+        text_add_paragraph(&text, span_of_json(json_member(last, "content")));
         text_add_paragraph(&text, span_of(&translation->asides));
         json_object_object_add(last, "content", json_of_span(span_of(&text)));
         buffer_free(&text);
@@ -257,8 +219,10 @@ Translation translation_new(const Field *body) {
                                .origins = json_object_new_object(),
                                .tools = json_object_new_array(),
                                .listed = json_object_new_array(),
-                               .unlisted = json_object_new_object()};
-    end_round(&translation);
+                               .unlisted = json_object_new_object(),
+                               .calls = json_object_new_array(),
+                               .places = json_object_new_object(),
+                               .results = json_object_new_array()};
     for (size_t i = 0; i < COUNT_OF(alike); i++) {
         Field field = field_member(body, alike[i]);
         translation_copy(&translation, alike[i], &field);

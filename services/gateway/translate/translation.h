@@ -73,20 +73,3 @@ void translation_add_result(Translation *translation, Span id, Span text);
  * message there would make the template drop the turn's reasoning and so rewrite the prefix. False
  * if no result comes just before. */
 bool translation_add_aside(Translation *translation, Span text);
-
-/* Helpers of the readers */
-
-json_object *json_of_span(Span text);
-
-/* A member that must be a string, or may be absent. *out is empty unless it is a string. */
-bool field_require_text(const Field *object, const char *key, Span *out);
-bool field_allow_text(const Field *object, const char *key, Span *out);
-
-/* Appends a string member. */
-bool field_append_text(const Field *object, const char *key, Buffer *text);
-
-/* Refuses the first of these members that asks for anything. `keys` ends with NULL. */
-bool field_refuse_any(const Field *object, const char *const *keys, const char *reason);
-
-/* Appends `text`, after a blank line if both are not empty. */
-void text_add_paragraph(Buffer *out, Span text);

@@ -4,7 +4,7 @@
 
 #include "base/buffer.h"
 
-enum { MAX_TOKENS = 1 << 22, ALPHABET_END = 0x100 + 68 };
+enum { ALPHABET_END = 0x100 + 68 };
 
 const char *const special_token_names[] = {"bos_token", "eos_token", "unk_token",  "pad_token",
                                            "sep_token", "cls_token", "mask_token", NULL};
@@ -154,6 +154,8 @@ static bool load_added(Vocabulary *vocabulary, Value file, Value config, Value v
                        Error *error) {
     Value listed = dict_get(file, "added_tokens"), by_id = dict_get(config, "added_tokens_decoder");
     size_t by_id_count = by_id.kind == VALUE_DICT ? by_id.count : 0;
+    if (MAX(list_count(listed), by_id_count) > MAX_ADDED_TOKENS)
+        return error_set(error, "there are too many added tokens");
     vocabulary->added = xcalloc(list_count(listed) + by_id_count + COUNT_OF(special_token_names),
                                 sizeof(AddedToken));
     for (size_t i = 0; i < list_count(listed); i++)

@@ -3,6 +3,9 @@
 
 #include "../value.h"
 
+/* Added tokens are searched one by one while loading. */
+enum { MAX_TOKENS = 1 << 22, MAX_ADDED_TOKENS = 1 << 14 };
+
 typedef struct {
     int32_t left, right, result;
 } Merge;

@@ -3,5 +3,5 @@
 
 #include "traits.h"
 
-/* Rewrites chat->messages in place; docs/text.md lists the rules. */
+/* Rewrites chat->messages in place; docs/reference/text.md lists the rules. */
 bool history_fit(Chat *chat, const Traits *traits, Error *error);

@@ -6,11 +6,22 @@
  *   load_f16, load_bf16   LANES values, widened
  *   load_e4m3             the same, divided by E4M3_SHRINK
  *   store_low_bytes       the low byte of each lane
- *   fp4_to_bytes(x)       FP4_BYTES[b] for each byte b of x
- *   dot_bytes(start, w, codes)    start + each lane's 16 unsigned bytes in w[0..3] times 16 codes
- *   dot_small_bytes               the same where no byte is above 31
+ *   widen_f16(x)          the finite F16 in each lane's low half
+ *   look_up_bytes(x, low, high)   for each byte of x, that byte of a table of 16
+ *   look_up_halves(table, x)      table[x] by lane; it may read the next entry too
+ *   dot_bytes(start, w, count, largest, codes)
+ *                         start + each lane's unsigned bytes in `count` words (4 or 8), times as
+ *                         many codes. No byte is above `largest`. Both numbers are constants.
  *
- * and REGISTERS, the number of vector registers. */
+ * and REGISTERS, the number of vector registers. NVFP4's product has these of its own, which x86
+ * takes from nvfp4_shorts.h or nvfp4_dots.h:
+ *
+ *   arrange_for_nvfp4(x)          may reorder a block of activations
+ *   unpack_nvfp4(block, lane, w)  LANES rows of a block, into an Nvfp4Weights
+ *   multiply_nvfp4(w, vectors, x, rows, sums)
+ *                                 sums[row][lane] += w * x[row] / NVFP4_SHRINK; constant counts
+ *
+ * A set that multiplies shorts faster than floats also includes attention_shorts.h. */
 #pragma once
 
 #include "cpu/kernels/attention.h"

@@ -1,12 +1,7 @@
 /* Attention over one segment. Scores and outputs are both products with square pieces of a page. */
 #pragma once
 
-#include "cpu/kernels/rows.h"
-
-enum {
-    PANEL_ROWS = 6, /* a panel of PANEL_ROWS x PANEL_VECTORS sums fills the registers */
-    PANEL_VECTORS = REGISTERS / 8,
-};
+#include "cpu/kernels/segment.h"
 
 typedef enum { PIECE_E4M3, PIECE_F16, PIECE_F32 } PieceType;
 
@@ -87,40 +82,20 @@ KERNEL void multiply_piece(KvType type, int rows, const PieceProduct *p, Segment
         multiply_stored(PIECE_E4M3, rows, *p, scratch);
 }
 
-/* Turns scores [first, end) into weights, and the others below `count` into zeros. */
-INLINE void soften(float *scores, int first, int end, int count, float *largest, float *total) {
-    for (int i = 0; i < first; i++)
-        scores[i] = -INFINITY;
-    for (int i = MAX(end, 0); i < count; i++)
-        scores[i] = -INFINITY;
-    Floats top = splat(-INFINITY), sum = {0};
-    for (int i = 0; i < count; i += LANES)
-        top = larger(top, load(scores + i));
-    *largest = lane_max(top);
-    float shift = end > first ? *largest : 0;
-    for (int i = 0; i < count; i += LANES) {
-        Floats weights = exponential(load(scores + i) - shift);
-        store(scores + i, weights);
-        sum += weights;
-    }
-    *total = lane_sum(sum);
-}
-
 KERNEL void attend(const Segment *segment, SegmentScratch *scratch, const Partial *out) {
+#if defined(HAS_ATTEND_WHOLE)
+    if (segment->type == KV_FP8 && segment->first == 0 && segment->ends[0] == SEGMENT_TOKENS) {
+        attend_whole(segment, scratch, out);
+        return;
+    }
+#endif
     int rows = segment->query_count, end = 0;
     for (int q = 0; q < rows; q++)
         end = MAX(end, segment->ends[q]);
     size_t dim = segment->head_dim, pieces = dim / PIECE, pages = CEIL_DIV(end, PAGE_TOKENS);
-    size_t piece_bytes = (size_t)PIECE * PIECE * (segment->type == KV_F16 ? 2 : 1);
-
-    /* The pieces in the order of use: all keys, then all values. */
-    const char *order[2 * SEGMENT_PAGES * MAX_HEAD_DIM / PIECE + 1] = {0}, **piece = order;
-    for (size_t half = 0; half < 2; half++)
-        for (size_t page = 0; page < pages; page++)
-            for (size_t i = 0; i < pieces; i++)
-                *piece++ = (const char *)segment->blocks[page] + (half * pieces + i) * piece_bytes;
-    *piece = order[0];
-    piece = order;
+    PieceOrder order;
+    order_pieces(segment, pages, order);
+    const void **piece = order;
 
     for (int q = 0; q < rows; q++)
         memset(scratch->scores[q], 0, pages * PAGE_TOKENS * sizeof(float));

@@ -49,3 +49,16 @@ INLINE Words fp4_to_bytes(Words codes) {
     return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_setr_epi8(FP4_BYTES)),
                                       (__m512i)codes);
 }
+
+INLINE Floats widen_f16(Words x) {
+    return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)x));
+}
+
+INLINE Words look_up_bytes(Words x, uint64_t low, uint64_t high) {
+    __m512i table = _mm512_set4_epi64((int64_t)high, (int64_t)low, (int64_t)high, (int64_t)low);
+    return (Words)_mm512_shuffle_epi8(table, (__m512i)x);
+}
+
+INLINE Words look_up_halves(const uint16_t *table, Words x) {
+    return (Words)_mm512_i32gather_epi32((__m512i)x, table, sizeof *table) & 0xFFFF;
+}

@@ -1,24 +1,21 @@
-/* Tile times activations. A block of weights is unpacked into registers once, then every row passes
- * over it. One loop therefore serves decode and prefill, and gives a row the same bits in both. */
+/* Tile times activations. A block of weights is unpacked once, then every row passes over it. One
+ * loop therefore serves decode and prefill, and gives a row the same bits in both. */
 #pragma once
 
-#include "cpu/kernels/vector.h"
+#include "cpu/kernels/blocks.h"
 
-enum { PREFETCH_BYTES = 2048 }; /* the hardware's prefetcher stops at each 4 KiB page */
-
-INLINE void prefetch_ahead(const void *block, size_t bytes) {
-    UNROLL for (size_t at = 0; at < bytes; at += 64)
-        __builtin_prefetch((const char *)block + PREFETCH_BYTES + at);
-}
-
-KERNEL void quantize(const float *x, int blocks, int bias, QuantBlock *out, int stride) {
-    const Floats rounder = splat(0x1.8p23f);
+KERNEL void quantize(const float *x, int blocks, Format format, QuantBlock *out, int stride) {
+    const Floats rounder = splat(ROUNDER);
+    int bias = format == FORMAT_Q8      ? Q8_BIAS
+               : format == FORMAT_NVFP4 ? NVFP4_BIAS
+                                        : format_info(format)->bias;
     for (int b = 0; b < blocks; b++, x += BLOCK_COLUMNS, out += stride) {
         Floats largest = {0};
         UNROLL for (int i = 0; i < BLOCK_COLUMNS; i += LANES) largest =
             larger(largest, (Floats)((Words)load(x + i) & 0x7FFFFFFF));
         out->scale = lane_max(largest) / 127;
         float inverse = out->scale > 1e-37f ? 1 / out->scale : 0;
+        float totals[2];
         UNROLL for (int half = 0; half < 2; half++) {
             Floats sum = {0};
             UNROLL for (int i = 16 * half; i < 16 * half + 16; i += LANES) {
@@ -26,8 +23,17 @@ KERNEL void quantize(const float *x, int blocks, int bias, QuantBlock *out, int 
                 store_low_bytes(out->codes + i, (Words)shifted);
                 sum += shifted - rounder;
             }
-            out->offsets[half] = -bias * (int32_t)lane_sum(sum);
+            totals[half] = lane_sum(sum);
         }
+        if (bias) {
+            out->offsets[0] = -bias * (int32_t)totals[0];
+            out->offsets[1] = -bias * (int32_t)totals[1];
+        } else {
+            out->sums[0] = out->scale * (totals[0] + totals[1]);
+            out->sums[1] = out->scale * totals[1];
+        }
+        if (format == FORMAT_NVFP4)
+            arrange_for_nvfp4(out);
     }
 }
 
@@ -39,30 +45,37 @@ INLINE void apply_row_scales(const float *row_scales, float factor, int rows, Ti
     }
 }
 
-INLINE void product_nvfp4(const void *tile, int blocks, const QuantBlock *x, int rows,
-                          TileSums sums) {
-    const float *row_scales = tile;
-    const Nvfp4Block *block = (const Nvfp4Block *)(row_scales + TILE_ROWS);
+/* A panel's sums stay in registers over a block: NVFP4_ROWS rows by `vectors` vectors. */
+INLINE void sweep_nvfp4(const Nvfp4Block *block, int blocks, int vectors, const QuantBlock *x,
+                        int rows, TileSums sums) {
     for (int b = 0; b < blocks; b++, block++, x += rows) {
         prefetch_ahead(block, sizeof *block);
-        UNROLL for (int lane = 0; lane < TILE_ROWS; lane += LANES) {
-            Words low[4], high[4];
-            UNROLL for (int j = 0; j < 4; j++) {
-                Words packed = load_words(block->codes[j][lane]);
-                low[j] = fp4_to_bytes(packed & LOW_NIBBLES);
-                high[j] = fp4_to_bytes(packed >> 4 & LOW_NIBBLES);
-            }
-            Floats low_scale = load_e4m3(&block->scales[0][lane]);
-            Floats high_scale = load_e4m3(&block->scales[1][lane]);
-            for (int r = 0; r < rows; r++) {
-                Ints first = dot_small_bytes(x[r].offsets[0] + (Ints){0}, low, x[r].codes);
-                Ints second = dot_small_bytes(x[r].offsets[1] + (Ints){0}, high, x[r].codes + 16);
-                Floats both = fused(to_floats(second), high_scale, to_floats(first) * low_scale);
-                store(&sums[r][lane], fused(both, splat(x[r].scale), load(&sums[r][lane])));
-            }
+        UNROLL for (int lane = 0; lane < TILE_ROWS; lane += vectors * LANES) {
+            Nvfp4Weights w[NVFP4_VECTORS];
+            UNROLL for (int v = 0; v < vectors; v++) unpack_nvfp4(block, lane + v * LANES, &w[v]);
+            int r = 0;
+            for (; r + NVFP4_ROWS <= rows; r += NVFP4_ROWS)
+                multiply_nvfp4(w, vectors, x + r, NVFP4_ROWS, &sums[r][lane]);
+            if (rows & 2)
+                multiply_nvfp4(w, vectors, x + r, 2, &sums[r][lane]);
+            if (rows & 1)
+                multiply_nvfp4(w, vectors, x + rows - 1, 1, &sums[rows - 1][lane]);
         }
     }
-    apply_row_scales(row_scales, E4M3_SHRINK / 2.0f, rows, sums); /* codes were doubled */
+}
+
+/* For the fewest rows the weights stay in registers too, one vector of them at a time. */
+KERNEL void product_nvfp4(const void *restrict tile, int blocks, const QuantBlock *restrict x,
+                          int rows, float (*restrict sums)[TILE_ROWS]) {
+    const float *row_scales = tile;
+    const Nvfp4Block *block = (const Nvfp4Block *)(row_scales + TILE_ROWS);
+    if (rows == 1)
+        sweep_nvfp4(block, blocks, 1, x, 1, sums);
+    else if (rows == 2)
+        sweep_nvfp4(block, blocks, 1, x, 2, sums);
+    else
+        sweep_nvfp4(block, blocks, NVFP4_VECTORS, x, rows, sums);
+    apply_row_scales(row_scales, NVFP4_SHRINK / 2, rows, sums); /* codes were doubled */
 }
 
 INLINE void product_q8(const Q8Block *block, int blocks, const QuantBlock *x, int rows,
@@ -74,8 +87,9 @@ INLINE void product_q8(const Q8Block *block, int blocks, const QuantBlock *x, in
             UNROLL for (int j = 0; j < 8; j++) w[j] = load_words(block->codes[j][lane]);
             Floats scale = load_f16(&block->scales[lane]);
             for (int r = 0; r < rows; r++) {
-                Ints dot = dot_bytes(x[r].offsets[0] + (Ints){0}, w, x[r].codes) +
-                           dot_bytes(x[r].offsets[1] + (Ints){0}, w + 4, x[r].codes + 16);
+                Ints dot =
+                    dot_bytes(x[r].offsets[0] + (Ints){0}, w, 4, UINT8_MAX, x[r].codes) +
+                    dot_bytes(x[r].offsets[1] + (Ints){0}, w + 4, 4, UINT8_MAX, x[r].codes + 16);
                 store(&sums[r][lane],
                       fused(to_floats(dot), scale * x[r].scale, load(&sums[r][lane])));
             }
@@ -142,5 +156,7 @@ KERNEL void product(Format format, const void *tile, int blocks, const void *act
     case FORMAT_BF16:
         product_floats(FORMAT_BF16, tile, blocks, activations, rows, sums);
         break;
+    default:
+        block_products[format](tile, blocks, activations, rows, (float *)sums);
     }
 }

@@ -5,7 +5,7 @@
 
 /* e^x within 2e-7 relative; exactly 0 below -87, so that a score of -inf has no weight. */
 INLINE Floats exponential(Floats x) {
-    const Floats rounder = splat(0x1.8p23f);
+    const Floats rounder = splat(ROUNDER);
     Ints underflows = x < -87.0f;
     x = -larger(-larger(x, splat(-87)), splat(-88));
     Floats shifted = fused(x, splat(1.44269504f), rounder), n = shifted - rounder;

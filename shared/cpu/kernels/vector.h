@@ -10,10 +10,14 @@
 #define INLINE static inline __attribute__((always_inline)) TARGET
 #define UNROLL _Pragma("GCC unroll 32")
 
+/* For x86: x is in a register here. It is not loaded again, and a sum is not regrouped. */
+#define IN_REGISTER(x) __asm__ volatile("" : "+v"(x))
+
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES))); /* also four bytes a lane */
 typedef int16_t Shorts __attribute__((vector_size(4 * LANES))); /* two a lane */
+typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 
 INLINE Floats load(const float *from) {
@@ -36,8 +40,8 @@ INLINE Floats splat(float value) {
     return value - (Floats){0};
 }
 
-/* Four activation codes, in every lane. */
-INLINE Ints splat_codes(const int8_t *codes) {
+/* Four bytes of codes, in every lane. */
+INLINE Ints splat_codes(const void *codes) {
     int32_t four;
     memcpy(&four, codes, sizeof four);
     return four + (Ints){0};
@@ -46,6 +50,24 @@ INLINE Ints splat_codes(const int8_t *codes) {
 INLINE Floats to_floats(Ints x) {
     return __builtin_convertvector(x, Floats);
 }
+
+/* Adding this rounds a float to an integer, which the sum's low bits then hold. */
+#define ROUNDER 0x1.8p23f
+
+/* How many pairs of products, of a code and a byte up to `largest`, a 16-bit sum always holds. */
+INLINE int pairs_in_short(int largest) {
+    return INT16_MAX / (2 * INT8_MAX * largest);
+}
+
+enum { PREFETCH_BYTES = 2048 }; /* the hardware's prefetcher stops at each 4 KiB page */
+
+INLINE void prefetch_ahead(const void *block, size_t bytes) {
+    UNROLL for (size_t at = 0; at < bytes; at += 64)
+        __builtin_prefetch((const char *)block + PREFETCH_BYTES + at);
+}
+
+/* The most that NVFP4's product works on at once. */
+enum { NVFP4_ROWS = 4, NVFP4_VECTORS = MIN(2, TILE_ROWS / LANES) };
 
 /* An E2M1 code's value, doubled and biased. */
 #define FP4_BYTES 12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0

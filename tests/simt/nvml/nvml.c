@@ -42,6 +42,10 @@ int nvmlDeviceGetPowerManagementDefaultLimit(void *device, unsigned *milliwatts)
     return answer(device, milliwatts, 700000);
 }
 
+int nvmlDeviceGetPowerUsage(void *device, unsigned *milliwatts) {
+    return answer(device, milliwatts, 123500);
+}
+
 int nvmlDeviceGetClockInfo(void *device, int clock, unsigned *megahertz) {
     return answer(device, megahertz, 1000 * clock);
 }

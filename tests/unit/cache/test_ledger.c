@@ -1,159 +1,6 @@
-/* The ledger over pretend pools, in which a page entry or a slot holds a hash of its prefix. */
-#include "backend/batch.h"
-#include "base/buffer.h"
 #include "base/memory.h"
-#include "base/random.h"
-#include "services/cache/ledger.h"
 #include "tests/unit/unit.h"
-
-enum { MOST_PAGES = 256, MOST_SLOTS = 32, CLIENTS = 6 };
-
-typedef struct {
-    IdList ids;
-    Lease lease; /* as the worker knows it */
-    Lease news;  /* a changed one, on its way there */
-    bool has_news;
-    char tenant; /* its salt, which the hashes start from */
-    int computed;
-    enum { IDLE, WAITING, LEASED, PREFILLED } stage;
-} Client;
-
-static struct {
-    LedgerConfig config;
-    Ledger *ledger;
-    uint64_t pages[MOST_PAGES][PAGE_TOKENS], slots[MOST_SLOTS];
-    Client clients[CLIENTS];
-    int prefilled; /* tokens, by all together */
-} world;
-
-static void on_lease(void *context, uint64_t request, const Lease *lease) {
-    (void)context;
-    Client *client = &world.clients[request];
-    client->has_news = client->stage == LEASED;
-    if (client->has_news) {
-        client->news = *lease;
-        return;
-    }
-    ck_assert_int_eq(client->stage, WAITING);
-    ck_assert_int_lt(lease->cached, client->ids.count);
-    client->lease = *lease;
-    client->computed = lease->cached;
-    client->stage = LEASED;
-}
-
-static void open_world(LedgerConfig config) {
-    world.config = config;
-    world.ledger = ledger_new(&config, on_lease, NULL);
-}
-
-static void acquire_with(int c, Acquire message) {
-    Client *client = &world.clients[c];
-    client->stage = WAITING;
-    client->computed = 0;
-    message.salt[0] = client->tenant;
-    ledger_acquire(world.ledger, c, &message, client->ids.ids, (int)client->ids.count);
-}
-
-static void acquire(int c, int room, int snapshot) {
-    acquire_with(c,
-                 (Acquire){(int)world.clients[c].ids.count + room, snapshot > 0, {snapshot}, ""});
-}
-
-/* Checks all that the client has computed, and goes on to `end`. */
-static void compute(Client *client, int end) {
-    const Lease *lease = &client->lease;
-    int from = client->computed, slot = from == lease->cached ? lease->source_slot : lease->slot;
-    uint64_t hash = (uint64_t)client->tenant;
-    for (int i = 0; i < end; i++) {
-        uint64_t *entry = &world.pages[lease->pages[i / PAGE_TOKENS]][i % PAGE_TOKENS];
-        hash = random_at(hash, client->ids.ids[i]);
-        REQUIRE(i >= from || *entry == hash);
-        REQUIRE(i != from - 1 || !world.config.hybrid || world.slots[slot] == hash);
-        *entry = hash;
-        for (size_t s = 0; i >= from && s < lease->snapshots_count; s++)
-            if (lease->snapshots[s].position == i + 1)
-                world.slots[lease->snapshots[s].slot] = hash;
-    }
-    world.slots[lease->slot] = hash;
-    client->computed = end;
-}
-
-static void hear_news(Client *client) {
-    if (client->has_news) {
-        client->lease.snapshots_count = client->news.snapshots_count;
-        memcpy(client->lease.snapshots, client->news.snapshots, sizeof client->news.snapshots);
-    }
-    client->has_news = false;
-}
-
-static void prefill_chunk(int c, int rows) {
-    Client *client = &world.clients[c];
-    const Lease *lease = &client->lease;
-    int start = client->computed, end = MIN(start + rows, (int)client->ids.count);
-    ck_assert_int_eq(client->stage, LEASED);
-    if (start == lease->cached && lease->partial_page >= 0)
-        memcpy(world.pages[lease->pages[lease->cached / PAGE_TOKENS]],
-               world.pages[lease->partial_page], sizeof world.pages[0]);
-    compute(client, end);
-    world.prefilled += end - start;
-    for (size_t s = 0; s < lease->snapshots_count; s++) {
-        int position = lease->snapshots[s].position;
-        if (position > start && position <= end)
-            ledger_publish(world.ledger, c, &(Publish){false, true}, client->ids.ids, position);
-    }
-    if (end == (int)client->ids.count)
-        client->stage = PREFILLED;
-    ledger_publish(world.ledger, c, &(Publish){0}, client->ids.ids, end);
-}
-
-static void prefill(int c) {
-    hear_news(&world.clients[c]);
-    prefill_chunk(c, MOST_PAGES * PAGE_TOKENS);
-}
-
-static void release(int c) {
-    Client *client = &world.clients[c];
-    bool is_current = client->stage >= LEASED && client->computed > client->lease.cached;
-    client->stage = IDLE;
-    ledger_publish(world.ledger, c, &(Publish){true, is_current}, client->ids.ids,
-                   client->computed);
-}
-
-static void add_run(IdList *ids, int32_t id, int count) {
-    for (int i = 0; i < count; i++)
-        ids_push(ids, id);
-}
-
-/* Fills the room, and scribbles past it as a rejected draft does. */
-static void decode(int c, int32_t id) {
-    Client *client = &world.clients[c];
-    int from = (int)client->ids.count, capacity = client->lease.capacity;
-    add_run(&client->ids, id, capacity - from);
-    compute(client, capacity);
-    for (int i = capacity; i < capacity + MAX_TREE_NODES; i++)
-        world.pages[client->lease.pages[i / PAGE_TOKENS]][i % PAGE_TOKENS] = 0;
-    release(c);
-}
-
-/* A whole request, whose reply is then dropped from the history. Gives the tokens cached. */
-static int serve(int c, int snapshot) {
-    size_t count = world.clients[c].ids.count;
-    acquire(c, 40, snapshot);
-    prefill(c);
-    decode(c, 999);
-    world.clients[c].ids.count = count;
-    return world.clients[c].lease.cached;
-}
-
-static void close_world(void) {
-    for (int c = 0; c < CLIENTS; c++) {
-        release(c);
-        ids_free(&world.clients[c].ids);
-    }
-    ck_assert_int_eq(ledger_spare_pages(world.ledger), world.config.pages);
-    ck_assert_int_eq(ledger_spare_slots(world.ledger), world.config.slots);
-    ledger_free(world.ledger);
-}
+#include "world.h"
 
 TEST(a_dense_prefix_is_reused_to_the_token) {
     open_world((LedgerConfig){32, 4, .hybrid = false, .reuse = true});
@@ -410,7 +257,7 @@ TEST_EACH(a_tenant_neither_reuses_nor_waits_for_anothers_prefix, 2) {
 }
 
 TEST(full_pools_make_requests_wait_in_order) {
-    open_world((LedgerConfig){ledger_least_pages(600), 4, .hybrid = true, .reuse = true});
+    open_world((LedgerConfig){lease_least_pages(600), 4, .hybrid = true, .reuse = true});
     for (int c = 0; c < 3; c++) {
         add_run(&world.clients[c].ids, c, c < 2 ? 400 : 1);
         acquire(c, 1, 0);
@@ -423,43 +270,39 @@ TEST(full_pools_make_requests_wait_in_order) {
     close_world();
 }
 
-static void ask_at_random(int c, Random *random) {
-    IdList *ids = &world.clients[c].ids, next = {0};
-    const IdList *model = &world.clients[random_below(random, CLIENTS)].ids;
-    size_t kept = random_below(random, 2) ? model->count : (size_t)random_below(random, 500);
-    ids_add(&next, model->ids, MIN(kept, MIN(model->count, 500)));
-    add_run(&next, random_below(random, 3), 1 + random_below(random, 100));
-    ids_free(ids);
-    *ids = next;
-    world.clients[c].tenant = random_below(random, 4) ? 0 : 'a';
-    acquire(c, random_below(random, 100), random_below(random, (int)ids->count));
+TEST_EACH(abandoning_ends_the_old_gateways_claims_and_keeps_what_they_published, 2) {
+    const uint64_t new_gateway = 7ULL << 32;
+    open_world((LedgerConfig){lease_least_pages(600), 4, .hybrid = _i, .reuse = true});
+    for (int c = 0; c < 3; c++)
+        add_run(&world.clients[c].ids, c % 2, 400 + c);
+    acquire(0, 1, 0);
+    prefill(0);
+    acquire(1, 1, 0);
+    world.clients[2].stage = WAITING;
+    ledger_acquire(world.ledger, new_gateway + 2, &(Acquire){.capacity = 410},
+                   world.clients[2].ids.ids, 402);
+    CacheVitals vitals = {0};
+    ledger_report(world.ledger, &vitals);
+    ck_assert(vitals.pages.total == 12 && vitals.pages.leased == 8 && vitals.pages.cached == 0);
+    ck_assert(vitals.slots.leased == 1 && vitals.slots.cached == _i);
+
+    ledger_abandon(world.ledger, new_gateway >> 32);
+    ck_assert(world.clients[1].stage == WAITING && world.clients[2].stage == LEASED);
+    ck_assert_int_eq(world.clients[2].lease.cached, 400 - _i);
+    ledger_abandon(world.ledger, 8);
+    ledger_report(world.ledger, &vitals);
+    ck_assert(vitals.pages.leased == 0 && vitals.pages.cached == 7);
+    ck_assert(vitals.slots.leased == 0 && vitals.slots.cached == _i);
+    close_world();
 }
 
 TEST_EACH(no_order_of_events_gives_wrong_data_a_stall_or_a_leak, 24) {
     Random random = {.seed = _i};
-    open_world((LedgerConfig){ledger_least_pages(700) + _i / 2 * 5, LEAST_SLOTS + _i / 2 * 2,
-                              .hybrid = _i % 2, .reuse = true});
+    open_tight_world(_i % 2, _i / 2);
     int cached = 0;
     for (int step = 0; step < 3000; step++) {
-        int c = random_below(&random, CLIENTS), holding = 0, waiting = 0;
-        Client *client = &world.clients[c];
-        if (client->stage == IDLE) {
-            ask_at_random(c, &random);
-        } else if (random_below(&random, 12) == 0) {
-            release(c);
-        } else if (client->stage == LEASED) {
-            cached += client->computed == client->lease.cached ? client->lease.cached : 0;
-            if (random_below(&random, 3))
-                hear_news(client);
-            prefill_chunk(c, 1 + random_below(&random, 300));
-        } else if (client->stage == PREFILLED) {
-            decode(c, random_below(&random, 3));
-        }
-        for (c = 0; c < CLIENTS; c++) {
-            holding += world.clients[c].stage >= LEASED;
-            waiting += world.clients[c].stage == WAITING;
-        }
-        ck_assert(holding > 0 || waiting == 0);
+        cached += act_at_random(&random);
+        ck_assert(!is_stalled());
     }
     ck_assert_int_gt(cached, 1000);
     close_world();

@@ -63,9 +63,16 @@ Rig *rig_open(const RigConfig *config) {
     MUST(model->backend = cpu_backend_open(config->kernels, config->threads, &error));
     Checkpoint *checkpoint = checkpoint_open(config->folder, model->backend, &options, &error);
     MUST(checkpoint);
+    if (config->recast == RECAST_MIXED) {
+        ModelConfig wide = recast_widen(&checkpoint->plan.config);
+        checkpoint_close(checkpoint);
+        checkpoint = checkpoint_random(&wide, model->backend, &options);
+    }
     model->plan = checkpoint->plan;
+    model->plan.weight_bytes *= config->recast ? 3 : 1;
     MUST(model_create_pools(model, config->pages, config->slots, &error));
     MUST(checkpoint_load(checkpoint, model->backend, model->pools[POOL_WEIGHTS].base, 0, &error));
+    recast_model(model, config->recast, checkpoint->plan.weight_bytes);
     checkpoint_close(checkpoint);
     for (int i = POOL_PAGES; i <= POOL_SLOTS; i++) /* NaNs, in every format */
         memset(model->pools[i].base, 0xFF, model->pools[i].handle.bytes);
@@ -151,7 +158,8 @@ static int finish_ended(Rig *rig) {
         MUST(decoder_retire(rig->decoder, stream, &error));
         IdList *ids = &rig->calls[stream->request].ids;
         ids_add(ids, stream->ids.ids + ids->count, stream->ids.count - ids->count);
-        ledger_publish(rig->ledger, stream->request, &(Publish){true, true}, ids->ids,
+        ledger_publish(rig->ledger, stream->request,
+                       &(Publish){.release = true, .slot_is_current = true}, ids->ids,
                        stream_past(stream));
         stream_free(stream);
         finished++;

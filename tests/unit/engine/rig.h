@@ -5,6 +5,7 @@
 #include "base/random.h"
 #include "services/cache/ledger.h"
 #include "services/decode/decoder.h"
+#include "tests/unit/engine/recast.h"
 #include "worker/prefiller.h"
 
 enum { RIG_CONTEXT = 1024, RIG_STREAMS = 3 };
@@ -22,6 +23,7 @@ typedef struct {
     int pages, slots;
     void (*inspect)(Decoder *decoder,
                     Stream *stream); /* or NULL; called between drafting and verifying */
+    Recast recast;
 } RigConfig;
 
 typedef struct {

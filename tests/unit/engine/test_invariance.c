@@ -17,15 +17,17 @@ static const struct {
     Speculation speculation;
     TreeShape tree;
     bool few_shapes;
-    bool tight; /* pools so small that calls evict and wait */
+    bool tight;    /* pools so small that calls evict and wait */
+    Recast recast; /* the plain run is never split */
 } cases[] = {
-    {"hybrid", QUANT_NVFP4, KV_FP8, 0, 3, 37, SPECULATION_AUTO, {0}, false, false},
-    {"hybrid", QUANT_Q8, KV_F16, 1, 2, 256, SPECULATION_MTP, {3, 8, 64}, false, true},
-    {"hybrid", QUANT_NONE, KV_FP8, 2, 5, 1, SPECULATION_AUTO, {32, 1, 33}, false, false},
-    {"hybrid", QUANT_NVFP4, KV_FP8, 3, 4, 100, SPECULATION_MTP, {0}, true, true},
-    {"hybrid", QUANT_Q8, KV_FP8, 0, 2, 64, SPECULATION_AUTO, {0}, true, true},
-    {"dense", QUANT_NVFP4, KV_FP8, 0, 4, 65, SPECULATION_AUTO, {0}, false, true},
-    {"dense", QUANT_NONE, KV_F16, 1, 3, 7, SPECULATION_AUTO, {0}, true, false},
+    {"hybrid", QUANT_NVFP4, KV_FP8, 0, 3, 37, SPECULATION_AUTO, {0}, false, false, 0},
+    {"hybrid", QUANT_Q8, KV_F16, 1, 2, 256, SPECULATION_MTP, {3, 8, 64}, false, true, 0},
+    {"hybrid", QUANT_NONE, KV_FP8, 2, 5, 1, SPECULATION_AUTO, {32, 1, 33}, false, false, 0},
+    {"hybrid", QUANT_NVFP4, KV_FP8, 3, 4, 100, SPECULATION_MTP, {0}, true, true, 0},
+    {"hybrid", QUANT_Q8, KV_FP8, 0, 2, 64, SPECULATION_AUTO, {0}, true, true, RECAST_SPLIT},
+    {"dense", QUANT_NVFP4, KV_FP8, 0, 4, 65, SPECULATION_AUTO, {0}, false, true, 0},
+    {"dense", QUANT_NONE, KV_F16, 1, 3, 7, SPECULATION_AUTO, {0}, true, false, 0},
+    {"hybrid", QUANT_Q8, KV_FP8, 0, 3, 45, SPECULATION_AUTO, {0}, false, true, RECAST_MIXED},
 };
 
 /* Requests with different settings share a pass. */
@@ -142,8 +144,9 @@ TEST_EACH(logits_ignore_trees_cache_chunks_batch_and_threads,
                         .threads = 1,
                         .chunk = RIG_CONTEXT,
                         .speculation = SPECULATION_OFF,
-                        .pages = ledger_least_pages(RIG_CONTEXT),
-                        .slots = LEAST_SLOTS};
+                        .pages = lease_least_pages(RIG_CONTEXT),
+                        .slots = LEAST_SLOTS,
+                        .recast = cases[_i].recast == RECAST_MIXED ? RECAST_MIXED : RECAST_NONE};
     Trial t = {.plain = rig_open(&config),
                .talk_count = large ? 2 : COUNT_OF(t.talks),
                .most_added = large ? 40 : 120,
@@ -153,6 +156,7 @@ TEST_EACH(logits_ignore_trees_cache_chunks_batch_and_threads,
     config.speculation = cases[_i].speculation;
     config.tree = cases[_i].tree;
     config.few_shapes = cases[_i].few_shapes;
+    config.recast = cases[_i].recast;
     config.reuse = true;
     config.pages *= cases[_i].tight ? 1 : 4;
     config.slots = cases[_i].tight ? 7 : 24;

@@ -60,6 +60,7 @@ static void begin(Run *run, const Case *test) {
                                 .one_call = test->flags & ONE_CALL,
                                 .calls_enforced = test->flags & ENFORCED,
                                 .content_enforced = test->flags & ENFORCED,
+                                .calls_alone = test->flags & ENFORCED,
                                 .stops = &run->stops});
 }
 
@@ -251,6 +252,7 @@ CASES(a_declared_function_in_json_needs_no_wrapper,
 CASES(constrained_text_is_no_call,
     CASE(BARE_LS, "[C:" BARE_LS "]", JSON | ENFORCED),
     CASE("[\"<tool_call><function=ls></function>\"]", "[C:[\"<tool_call><function=ls></function>\"]]", ENFORCED),
+    CASE(OPEN("ls") CLOSE "\n\nThe", "[F:ls][A:{}]", ENFORCED),
     CASE(OPEN("ls") CLOSE "\n" OPEN("ls") CLOSE, "[F:ls][A:{}][F:ls][A:{}]", ENFORCED))
 
 CASES(a_call_in_another_order_keeps_its_digits,

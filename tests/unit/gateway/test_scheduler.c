@@ -4,7 +4,18 @@
 #include "services/gateway/scheduler.h"
 #include "tests/unit/unit.h"
 
-enum { TOKENIZER = 1, CACHE, PREFILL, DECODE, PREFILL_2, DECODE_2, PEERS };
+enum {
+    TOKENIZER = 1,
+    CACHE,
+    PREFILL,
+    DECODE,
+    PREFILL_2,
+    DECODE_2,
+    DECODE_3,
+    TOKENIZER_2,
+    CACHE_2,
+    PEERS
+};
 enum { CONTEXT = 5000, EOS = 128, VOCABULARY = 129, BATCH = 2 }; /* below EOS, id = byte */
 
 typedef struct {
@@ -29,6 +40,8 @@ static Scheduler *scheduler;
 static Sent sent[MAX_REQUESTS + 8];
 static int sent_count, read_count;
 static bool dead[PEERS];
+static Holder holders[PEERS]; /* of those with a boot id */
+static int abandons[PEERS], kills;
 static Client clients[MAX_REQUESTS + 1], *const client = clients;
 
 static bool record(void *context, uint64_t peer, const Envelope *envelope, const void *payload,
@@ -36,6 +49,10 @@ static bool record(void *context, uint64_t peer, const Envelope *envelope, const
     (void)context;
     if (dead[peer])
         return false;
+    if (envelope->which_body == Envelope_abandon_tag) {
+        ck_assert_uint_eq(envelope->abandon.keep, roster.gateway);
+        return ++abandons[peer];
+    }
     REQUIRE(sent_count < (int)COUNT_OF(sent));
     Sent *entry = &sent[sent_count++];
     *entry = (Sent){.peer = peer, .envelope = *envelope};
@@ -44,9 +61,27 @@ static bool record(void *context, uint64_t peer, const Envelope *envelope, const
     return true;
 }
 
-static bool is_alive(void *context, Role role, uint64_t peer) {
+static Holder look(void *context, Role role, uint64_t peer) {
     (void)context, (void)role;
-    return !dead[peer];
+    Holder holder = holders[peer];
+    if (dead[peer])
+        holder.presence = PRESENCE_DEAD;
+    return holder;
+}
+
+static Holder *list(void *context, int *count) {
+    (void)context;
+    Holder *living = xcalloc(PEERS, sizeof *living);
+    *count = 0;
+    for (int peer = 0; peer < PEERS; peer++)
+        if (holders[peer].record.boot_id && !dead[peer])
+            living[(*count)++] = holders[peer];
+    return living;
+}
+
+static void note_kill(void *context, const Holder *victim) {
+    (void)context, (void)victim;
+    kills++;
 }
 
 static void on_event(void *listener, const Event *event) {
@@ -98,7 +133,12 @@ static void deliver(uint64_t peer, const Envelope *envelope) {
     scheduler_receive(scheduler, &(Message){.peer = peer, .envelope = envelope});
 }
 
+static void take_lock(uint64_t peer, Role role, Phase phase) {
+    holders[peer] = (Holder){role, PRESENCE_LIVE, {.boot_id = peer, .phase = phase}};
+}
+
 static void join_as(uint64_t peer, Role role, const char *version) {
+    take_lock(peer, role, PHASE_SERVING);
     Envelope envelope = {
         .which_body = Envelope_hello_tag,
         .hello = {.role = role, .max_batch = BATCH, .model = {"cpu", CONTEXT, 2 * VOCABULARY}}};
@@ -128,8 +168,9 @@ static void send_vocabulary(size_t missing_bytes) {
 
 static void start_alone(int decode_workers) {
     log_configure("gateway", LOG_ERROR);
-    roster_init(&roster, &(Transport){record, is_alive, NULL},
-                &(Options){.prefill_workers = 1, .decode_workers = decode_workers});
+    roster_init(
+        &roster, &(Transport){record, look, list, note_kill, NULL},
+        &(Options){.prefill_workers = 1, .decode_workers = decode_workers, .hang_timeout = 1});
     scheduler = scheduler_new(&roster);
 }
 
@@ -203,7 +244,11 @@ TEST(readiness_needs_every_service_and_the_vocabulary) {
     dead[DECODE] = true;
     scheduler_check(scheduler);
     join(DECODE, ROLE_DECODE); /* a heartbeat that was still on its way */
-    ck_assert(!roster_is_ready(&roster, true, &fault));
+    ck_assert_ptr_null(roster_find(&roster, DECODE));
+    ck_assert(roster_is_ready(&roster, true, &fault)); /* now one of each is enough */
+    dead[DECODE_2] = true;
+    scheduler_check(scheduler);
+    ck_assert(!roster_is_ready(&roster, true, &fault) && roster_is_ready(&roster, false, &fault));
 }
 
 TEST(a_request_visits_each_service_and_publishes_before_it_ends) {
@@ -397,37 +442,199 @@ TEST(a_dead_workers_request_resumes_on_another) {
     ck_assert_str_eq(client->content.data, "abcd");
 }
 
-TEST(a_request_fails_when_its_last_worker_is_dead) {
+static void pass_seconds(int seconds) {
+    for (int i = 0; i < seconds * 1000 / CHECK_MS; i++)
+        scheduler_check(scheduler);
+}
+
+TEST_EACH(a_request_waits_for_a_missing_worker_but_not_for_ever, 2) {
     start();
     submit(client, 10, 0, NULL);
     const Sent *acquire = EXPECT(CACHE, acquire);
     dead[PREFILL] = true;
     ANSWER(acquire, lease, .capacity = 99);
-    scheduler_check(scheduler);
+    pass_seconds(1);
+    ANSWER(acquire, lease, .capacity = 99, .snapshots_count = 1);
+    expect_silence();
+    if (_i) {
+        join(PREFILL_2, ROLE_PREFILL);
+        ck_assert_int_eq(EXPECT(PREFILL_2, prefill_job)->envelope.prefill_job.lease.snapshots_count,
+                         1);
+        ck_assert_int_eq(roster.restarts[ROLE_PREFILL], 1);
+        return;
+    }
+    pass_seconds(1);
     expect_release(acquire, 0, false);
     ck_assert(client->failed && client->fault.kind == FAULT_UNAVAILABLE);
     assert_contains(client->fault.error.text, "prefill");
+    ck_assert(!roster_is_ready(&roster, false, &(Fault){0}));
 }
 
-TEST(a_dead_tokenizer_spares_running_requests) {
+TEST_EACH(a_prompt_goes_to_the_next_tokenizer, 2) {
     start();
-    submit(client, 10, 0, NULL);
-    reach_decode(DECODE, 0);
-    scheduler_submit(scheduler, &(Request){.kind = PROMPT_TEXT}, on_event, &clients[1]);
-    dead[TOKENIZER] = true;
+    Request request = {.kind = PROMPT_TEXT};
+    buffer_add_text(&request.prompt, "text");
+    scheduler_submit(scheduler, &request, on_event, client);
+    const Sent *first = EXPECT(TOKENIZER, encode);
+    dead[TOKENIZER] = _i;
+    holders[TOKENIZER].presence = PRESENCE_SILENT;
     scheduler_check(scheduler);
-    ck_assert(!client->failed && clients[1].failed);
+    join(TOKENIZER_2, ROLE_TOKENIZER);
+    ck_assert_str_eq(EXPECT(TOKENIZER_2, encode)->payload.data, "text");
+    ANSWER(first, failure, true, "late");
+    ck_assert(!client->failed);
 }
 
-TEST(a_dead_cache_takes_its_leases_and_workers_with_it) {
+TEST(a_dead_cache_takes_its_workers_and_requests_wait_while_the_next_loads) {
     start();
     submit(client, 10, 0, NULL);
-    reach_decode(DECODE, 0);
+    const Sent *job = reach_decode(DECODE, 0);
+    generate(job, "ab");
     dead[CACHE] = true;
-    scheduler_check(scheduler);
+    take_lock(CACHE_2, ROLE_CACHE, PHASE_STARTING);
+    pass_seconds(5);
     EXPECT(DECODE, cancel);
-    assert_contains(client->fault.error.text, "cache");
+    generate(job, "late");
     ck_assert_ptr_null(roster_first(&roster, ROLE_DECODE));
+    join(CACHE_2, ROLE_CACHE);
+    ck_assert_uint_eq(EXPECT(CACHE_2, acquire)->ids.count, 12);
+    ck_assert(!client->failed && roster.resumes == 1);
+}
+
+TEST_EACH(a_silent_workers_lease_is_held_until_it_is_given_back_or_the_worker_is_dead, 2) {
+    start();
+    submit(client, 10, 4, NULL);
+    const Sent *first = reach_decode(DECODE, 0);
+    generate(first, "ab");
+    holders[DECODE].presence = PRESENCE_SILENT;
+    scheduler_check(scheduler);
+    expect_silence(); /* there is nowhere to go */
+
+    join(DECODE_2, ROLE_DECODE);
+    EXPECT(DECODE_2, vocabulary);
+    EXPECT(DECODE, cancel);
+    const Publish *publish = &EXPECT(CACHE, publish)->envelope.publish;
+    ck_assert(publish->set_aside && !publish->release);
+    const Sent *second = reach_decode(DECODE_2, 8);
+    generate(first, "late");
+    generate(second, "cd");
+    ANSWER(second, decode_done, DECODE_LENGTH, 13);
+    expect_release(second, 13, true);
+    ck_assert_str_eq(client->content.data, "abcd");
+    pass_seconds(2);
+    expect_silence();
+
+    dead[DECODE] = _i;
+    if (!_i)
+        ANSWER(first, decode_done, DECODE_CANCELLED, 15);
+    scheduler_check(scheduler);
+    expect_release(first, 0, false);
+    expect_silence();
+}
+
+static void die(uint64_t peer, bool faulted, const Sent *job, const Sent *other) {
+    holders[peer].record.note = (DeathNote){
+        faulted, other ? 2 : 1, {job->envelope.request, other ? other->envelope.request : 0}};
+    dead[peer] = true;
+    scheduler_check(scheduler);
+    expect_release(job, 0, false);
+}
+
+TEST_EACH(two_faults_fail_a_request_and_kills_do_not, 2) {
+    start();
+    join_decode(DECODE_2);
+    join_decode(DECODE_3);
+    submit(client, 10, 0, NULL);
+    die(DECODE, _i, reach_decode(DECODE, 0), NULL);
+    die(DECODE_2, _i, reach_decode(DECODE_2, 0), NULL);
+    ck_assert(client->failed == _i && kills == 2 * !_i);
+    if (_i)
+        assert_contains(client->fault.error.text, "made the decode service fail twice");
+    else
+        ck_assert(!reach_decode(DECODE_3, 0)->envelope.decode_job.alone);
+    expect_silence();
+}
+
+TEST(a_fault_in_a_batch_counts_against_nobody_but_each_runs_alone_for_a_while) {
+    start();
+    join_decode(DECODE_2);
+    join_decode(DECODE_3);
+    submit(client, 10, 0, NULL);
+    const Sent *first = reach_decode(DECODE, 0);
+    submit(&clients[1], 10, 0, NULL);
+    die(DECODE, true, first, reach_decode(DECODE, 0));
+    scheduler_cancel(scheduler, &clients[1]);
+    sent_count = read_count + 1; /* leaves the first one's Acquire */
+
+    const Sent *trial = reach_decode(DECODE_2, 0);
+    ck_assert(trial->envelope.decode_job.alone);
+    die(DECODE_2, true, trial, NULL);
+    trial = reach_decode(DECODE_3, 0);
+    ck_assert_int_eq(trial->envelope.decode_job.max_tokens, TRIAL_TOKENS);
+    for (int i = 0; i < TRIAL_TOKENS; i++)
+        generate(trial, "x");
+    ANSWER(trial, decode_done, DECODE_LENGTH, 9 + TRIAL_TOKENS);
+    expect_release(trial, 9 + TRIAL_TOKENS, true);
+    ck_assert(!reach_decode(DECODE_3, 0)->envelope.decode_job.alone && !client->failed);
+}
+
+static void leave(uint64_t peer) {
+    Envelope envelope = {.which_body = Envelope_hello_tag,
+                         .hello = roster_find(&roster, peer)->hello};
+    envelope.hello.leaving = true;
+    deliver(peer, &envelope);
+}
+
+TEST(a_worker_that_leaves_hands_over_what_it_has_computed) {
+    start();
+    join_decode(DECODE_2);
+    submit(client, 10, 0, NULL);
+    const Sent *job = reach_decode(DECODE, 0);
+    leave(DECODE);
+    EXPECT(DECODE, cancel);
+    generate(job, "abc");
+    ANSWER(job, decode_done, DECODE_CANCELLED, 12);
+    expect_release(job, 12, true);
+    ck_assert_uint_eq(reach_decode(DECODE_2, 12)->ids.count, 13);
+    scheduler_check(scheduler);
+    EXPECT(DECODE, dismiss);
+    ck_assert_str_eq(client->content.data, "abc");
+}
+
+TEST(the_last_of_a_role_stays_for_the_requests_that_were_running) {
+    start();
+    submit(client, 10, 1, NULL);
+    const Sent *early = reach_decode(DECODE, 0);
+    leave(PREFILL);
+    leave(DECODE);
+    submit(&clients[1], 10, 0, NULL);
+    const Sent *late = reach_decode(DECODE, 0);
+    leave(TOKENIZER);
+    EXPECT(TOKENIZER, dismiss);
+    generate(early, "a");
+    ANSWER(early, decode_done, DECODE_LENGTH, 10);
+    expect_release(early, 10, true);
+    scheduler_check(scheduler);
+    EXPECT(PREFILL, dismiss);
+    ck_assert_uint_eq(EXPECT(DECODE, cancel)->envelope.request, late->envelope.request);
+}
+
+TEST(old_leases_are_abandoned_only_when_no_worker_can_hold_an_old_job) {
+    take_lock(DECODE_2, ROLE_DECODE, PHASE_SERVING); /* paused, so it does not join */
+    start();
+    Envelope echo = {.which_body = Envelope_abandon_tag, .abandon.keep = roster.gateway};
+    ck_assert(abandons[PREFILL] && abandons[DECODE]);
+    deliver(PREFILL, &echo);
+    deliver(DECODE, &echo);
+    scheduler_check(scheduler);
+    join_decode(DECODE_2);
+    scheduler_check(scheduler);
+    ck_assert_int_eq(abandons[CACHE], 0);
+    deliver(DECODE_2, &echo);
+    scheduler_check(scheduler);
+    ck_assert_int_eq(abandons[CACHE], 1);
+    submit(client, 10, 0, NULL);
+    ck_assert_uint_eq(EXPECT(CACHE, acquire)->envelope.request >> 32, roster.gateway);
 }
 
 /* As a chat, whose prompt the tokenizer makes these bytes. */

@@ -9,27 +9,27 @@ static const struct {
     unsigned types;
     const char *json; /* NULL: it stays a string */
 } values[] = {
-    {" -12 ", TYPE_INTEGER, "-12"},
-    {"123456789012345678901234567890", TYPE_INTEGER, "123456789012345678901234567890"},
-    {"2.0", TYPE_INTEGER, "2.0"},
-    {"2.5", TYPE_INTEGER, NULL},
-    {"1.50e-07", TYPE_NUMBER, "1.50e-07"},
-    {"007", TYPE_INTEGER, NULL},
-    {"1.", TYPE_NUMBER, NULL},
-    {"NaN", TYPE_NUMBER, NULL},
-    {"", TYPE_NUMBER | TYPE_NULL, NULL},
-    {"FALSE", TYPE_BOOLEAN, "false"},
-    {"1", TYPE_BOOLEAN, NULL},
-    {"null", TYPE_OBJECT, NULL},
-    {"\"quoted\"", TYPE_STRING | TYPE_NULL, NULL},
-    {"[1]", TYPE_OBJECT, NULL},
-    {"[1] [2]", TYPE_ARRAY, NULL},
-    {"[1,,]", TYPE_ARRAY, NULL},
-    {"{1: 2}", TYPE_OBJECT, NULL},
-    {"[\"\\q\"]", TYPE_ARRAY, NULL},
-    {"[\"\\u12\"]", TYPE_ARRAY, NULL},
-    {"[ \"\\u00e9\\n\", \"a\nb\" ]", TYPE_ARRAY, "[ \"\\u00e9\\n\", \"a\\nb\" ]"},
-    {"{'it\\'s': ['\"', True, None,],}", TYPE_OBJECT, "{\"it's\": [\"\\\"\", true, null]}"},
+    {" -12 ", IS_INTEGER, "-12"},
+    {"123456789012345678901234567890", IS_INTEGER, "123456789012345678901234567890"},
+    {"2.0", IS_INTEGER, "2.0"},
+    {"2.5", IS_INTEGER, NULL},
+    {"1.50e-07", IS_NUMBER, "1.50e-07"},
+    {"007", IS_INTEGER, NULL},
+    {"1.", IS_NUMBER, NULL},
+    {"NaN", IS_NUMBER, NULL},
+    {"", IS_NUMBER | IS_NULL, NULL},
+    {"FALSE", IS_BOOLEAN, "false"},
+    {"1", IS_BOOLEAN, NULL},
+    {"null", IS_OBJECT, NULL},
+    {"\"quoted\"", IS_STRING | IS_NULL, NULL},
+    {"[1]", IS_OBJECT, NULL},
+    {"[1] [2]", IS_ARRAY, NULL},
+    {"[1,,]", IS_ARRAY, NULL},
+    {"{1: 2}", IS_OBJECT, NULL},
+    {"[\"\\q\"]", IS_ARRAY, NULL},
+    {"[\"\\u12\"]", IS_ARRAY, NULL},
+    {"[ \"\\u00e9\\n\", \"a\nb\" ]", IS_ARRAY, "[ \"\\u00e9\\n\", \"a\\nb\" ]"},
+    {"{'it\\'s': ['\"', True, None,],}", IS_OBJECT, "{\"it's\": [\"\\\"\", true, null]}"},
 };
 
 TEST_EACH(text_converts_only_to_a_type_that_it_fits, COUNT_OF(values)) {
@@ -46,7 +46,7 @@ TEST_EACH(text_converts_only_to_a_type_that_it_fits, COUNT_OF(values)) {
 TEST(endless_nesting_stays_a_string) {
     Buffer text = {0}, out = {0};
     memset(buffer_extend(&text, 1 << 20), '[', 1 << 20);
-    ck_assert(!value_convert(span_of(&text), TYPE_ARRAY, &out));
+    ck_assert(!value_convert(span_of(&text), IS_ARRAY, &out));
     buffer_free(&text);
     buffer_free(&out);
 }
@@ -55,15 +55,15 @@ static const struct {
     const char *schema;
     unsigned types; /* of the parameter "p" */
 } schemas[] = {
-    {"{'properties': {'p': {'type': ['integer', 'null']}}}", TYPE_INTEGER | TYPE_NULL},
-    {"{'properties': {'p': {'type': 'boolean', 'nullable': true}}}", TYPE_BOOLEAN | TYPE_NULL},
-    {"{'properties': {'p': {'enum': [1, 'a']}}}", TYPE_INTEGER | TYPE_STRING},
-    {"{'properties': {'p': {'oneOf': [{'const': null}, {'items': {}}]}}}", TYPE_NULL | TYPE_ARRAY},
-    {"{'properties': {'p': {'type': 'float'}}}", TYPE_NUMBER},
+    {"{'properties': {'p': {'type': ['integer', 'null']}}}", IS_INTEGER | IS_NULL},
+    {"{'properties': {'p': {'type': 'boolean', 'nullable': true}}}", IS_BOOLEAN | IS_NULL},
+    {"{'properties': {'p': {'enum': [1, 'a']}}}", IS_INTEGER | IS_STRING},
+    {"{'properties': {'p': {'oneOf': [{'const': null}, {'items': {}}]}}}", IS_NULL | IS_ARRAY},
+    {"{'properties': {'p': {'type': 'float'}}}", IS_NUMBER},
     {"{'properties': {'p': {'allOf': [{'$ref': '#/d/a~1b'}]}}, 'd': {'a/b': {'type': 'array'}}}",
-     TYPE_ARRAY},
-    {"{'$ref': '#/d', 'd': {'properties': {'p': {'$ref': '#/d'}}}}", TYPE_OBJECT},
-    {"{'additionalProperties': {'type': 'number'}}", TYPE_NUMBER},
+     IS_ARRAY},
+    {"{'$ref': '#/d', 'd': {'properties': {'p': {'$ref': '#/d'}}}}", IS_OBJECT},
+    {"{'additionalProperties': {'type': 'number'}}", IS_NUMBER},
     {"{'properties': {'p': {'$ref': '#/missing'}}}", 0},
     {"{'properties': {'p': {'type': 7, 'enum': 7, 'anyOf': [null, 7], '$ref': 7}}}", 0},
     {"{'anyOf': [{'$ref': '#'}, {'$ref': '#'}, {'$ref': '#'}, {'$ref': '#'}, {'$ref': '#'}]}", 0},

@@ -76,7 +76,9 @@ static const struct {
     {XML REQUIRED "}", "", UNFINISHED},
     {XML REQUIRED "}", "Sure", REFUSED},
     {XML REQUIRED "}", GOOD_CALL "\n" CALL("g", ""), WHOLE},
-    {XML REQUIRED "}", GOOD_CALL "\nDone", REFUSED},
+    {XML REQUIRED "}", GOOD_CALL "\n\nD", WHOLE}, /* one token of words, and no more */
+    {XML REQUIRED "}", GOOD_CALL "\nD" GOOD_CALL, REFUSED},
+    {XML REQUIRED "}", GOOD_CALL "\nDone, I think", REFUSED},
     {XML REQUIRED "}", CALL("f", PARAMETER("b", "x") PARAMETER("a", "1")), WHOLE},
     {XML REQUIRED "}", CALL("f", PARAMETER("b", "x")), REFUSED},
     {XML REQUIRED "}", CALL("f", PARAMETER("a", "1") PARAMETER("a", "1")), REFUSED},
@@ -94,7 +96,7 @@ static const struct {
     {XML ",'in_reasoning':true}", CALL("f", ""), UNFINISHED},
     {XML ",'schema':{'type':'object'}}", GOOD_CALL, WHOLE},
     {XML ",'schema':{'type':'object'}}", "{}", WHOLE},
-    {XML ",'schema':{'type':'object'}}", GOOD_CALL "{}", REFUSED},
+    {XML ",'schema':{'type':'object'}}", GOOD_CALL "{'a': 1}", REFUSED},
     {JSON REQUIRED "}", "<tool_call>\n{'name': 'f', 'arguments': {'a': 1}}\n</tool_call>", WHOLE},
     {JSON REQUIRED "}", "<tool_call>\n{'name': 'f', 'arguments': {}", REFUSED},
     {JSON "}", "<tool_call>\n{'name': 'g', 'arguments': {'any': []}}\n</tool_call>.", WHOLE},
@@ -182,9 +184,9 @@ static void take_forced(Run *run, Buffer *text) {
     }
 }
 
-TEST_EACH(the_budget_forces_the_end_of_thinking, 2 * 3) {
+TEST_EACH(the_budget_forces_the_end_of_thinking, 2 * 4) {
     static const char *const cases[][2] = {
-        {"xyz", "</think>"}, {"xy</", "think>"}, {"x</think>", ""}};
+        {"xyz", "\n</think>"}, {"xy\n", "</think>"}, {"xy</", "think>"}, {"x</think>", ""}};
     Run run = begin("{'may_think':true,'thinking_budget':3}", _i % 2);
     ck_assert_ptr_null(constraint_mask(run.constraint, run.state));
     ck_assert(feed(&run, " <think>"));
@@ -202,7 +204,8 @@ TEST(the_budget_does_not_split_a_character) {
     Run run = begin("{'in_reasoning':true,'thinking_budget':1}", true);
     ck_assert(feed(&run, "\xF0") && !feed(&run, "</think>") && !feed(&run, "\x80"));
     ck_assert(feed_token(&run, 0x9F) && feed_token(&run, 0x98) && feed_token(&run, 0x80));
-    ck_assert(!feed_token(&run, 0x80) && !feed_token(&run, TOY_STOP) && feed(&run, "</think>"));
+    ck_assert(!feed_token(&run, 0x80) && !feed_token(&run, TOY_STOP));
+    ck_assert(feed(&run, "\n") && feed(&run, "</think>"));
     end(&run);
 }
 

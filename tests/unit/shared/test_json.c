@@ -20,3 +20,18 @@ TEST_EACH(malformed_text_is_refused, COUNT_OF(malformed)) {
     ck_assert_ptr_null(value);
     assert_contains(error.text, "invalid JSON at byte");
 }
+
+static bool add_digit(void *sum, json_object *row, Error *error) {
+    *(double *)sum = 10 * *(double *)sum + json_number(row, "n", 0);
+    return json_member(row, "n") || error_set(error, "no n");
+}
+
+TEST(lines_may_end_in_any_way_and_follow_a_mark) {
+    static const char text[] = "{\"n\":1}\r\n\r\n \t\n\xEF\xBB\xBF{\"n\":2} \r{\"n\":3}\n{}";
+    double sum = 0;
+    Error error;
+    ck_assert(json_parse_lines(text, strlen(text) - 3, add_digit, &sum, &error));
+    ck_assert_double_eq(sum, 123);
+    ck_assert(!json_parse_lines(text, strlen(text), add_digit, &sum, &error));
+    ck_assert_str_eq(error.text, "line 6: no n");
+}

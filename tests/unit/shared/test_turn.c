@@ -2,6 +2,7 @@
 #include <pthread.h>
 #include <sched.h>
 
+#include "bus/locks.h"
 #include "tests/unit/scratch.h"
 #include "tests/unit/unit.h"
 #include "worker/turn.h"
@@ -46,4 +47,22 @@ TEST(a_busy_worker_cannot_take_the_turn_back_from_one_that_waits) {
             ck_assert_int_eq(taker->taken_at[i], taker->taken_at[i - 1] + 2);
         turn_close(&taker->turn);
     }
+}
+
+TEST(a_worker_goes_ahead_of_a_silent_holder_and_then_waits_no_more) {
+    const char *folder = scratch_folder();
+    Turn holder = turn_open(folder), waiter = turn_open(folder);
+    Lock lock;
+    ck_assert(lock_take(&lock, folder, ROLE_DECODE, 1, &(Error){0}));
+    lock.record->pulse_ms -= 2 * SILENCE_MS;
+    turn_take(&holder);
+    turn_take(&waiter);
+    ck_assert(waiter.overdue && !holder.overdue);
+    turn_give(&waiter);
+    turn_give(&holder);
+    turn_take(&waiter);
+    ck_assert(!waiter.overdue);
+    lock_give(&lock);
+    turn_close(&holder);
+    turn_close(&waiter);
 }

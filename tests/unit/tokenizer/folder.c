@@ -1,13 +1,12 @@
 #include "tests/unit/tokenizer/folder.h"
 
-#include <glob.h>
 #include <stdio.h>
-#include <unistd.h>
 
+#include "tests/unit/scratch.h"
 #include "tests/unit/unit.h"
 
 /* Check runs each test in a process of its own. */
-static char *folder;
+static const char *folder;
 static Tokenizer *loaded;
 static char *latest_payload;
 
@@ -19,14 +18,6 @@ static char *with_quotes(const char *text) {
 }
 
 static void clean_up(void) {
-    char *pattern = xasprintf("%s/*", folder);
-    glob_t files;
-    if (glob(pattern, 0, NULL, &files) == 0)
-        for (size_t i = 0; i < files.gl_pathc; i++)
-            unlink(files.gl_pathv[i]);
-    globfree(&files);
-    rmdir(folder);
-    free(pattern);
     tokenizer_free(loaded);
 }
 
@@ -56,8 +47,8 @@ static void write_tokenizer(void) {
 
 const char *folder_path(void) {
     if (!folder) {
-        folder = xasprintf("%s/coppice-text-XXXXXX", getenv("TMPDIR") ? getenv("TMPDIR") : "/tmp");
-        ck_assert(mkdtemp(folder) && atexit(clean_up) == 0);
+        folder = scratch_folder();
+        ck_assert(atexit(clean_up) == 0);
         write_tokenizer();
         write_file("tokenizer_config.json", "{`bos_token`: `<s>`, `eos_token`: `<|end|>`}");
     }

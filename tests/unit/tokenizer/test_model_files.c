@@ -143,6 +143,12 @@ TEST_EACH(the_operators_template_replaces_the_models, COUNT_OF(own_templates)) {
     tokenizer_free(tokenizer);
 }
 
+TEST(blank_lines_after_the_models_template_are_dropped) {
+    Tokenizer *tokenizer =
+        folder_load("{% for m in messages %}{{ m.content }}{% endfor %} \r\n\r\n\r\n", SWITCH_AUTO);
+    assert_text(chat(tokenizer, "{`messages`: [{`role`: `user`, `content`: `Hi`}]}").text, "Hi");
+}
+
 static const struct {
     const char *name, *text, *cause;
 } bad_own_templates[] = {

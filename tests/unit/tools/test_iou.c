@@ -2,7 +2,7 @@
 
 #include "base/memory.h"
 #include "tests/unit/unit.h"
-#include "tools/iou.h"
+#include "tools/replay/iou.h"
 
 static json_object *parse(const char *text) {
     json_object *value;

@@ -58,6 +58,11 @@ Half2 half2_from(float first, float second);
 float half_to_float(uint16_t half);
 Half2 half2_add(Half2 a, Half2 b);
 Half2 half2_multiply(Half2 a, Half2 b);
+Half2 half2_multiply_add(Half2 a, Half2 b, Half2 c);
+
+inline uint32_t mask_and_join(uint32_t bits, uint32_t mask, uint32_t others) {
+    return (bits & mask) | others;
+}
 
 inline uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
     if (selector & 0x8888) /* which would spread a byte's sign */

@@ -1,0 +1,45 @@
+/* A prefix on its way between the pools and the disk, and the disk as the ledger sees it. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* Prefixes have nothing in common unless their salts are equal. */
+typedef struct {
+    const char *salt;
+    const int32_t *ids;
+} Prefix;
+
+/* A dense model's prefix is whole pages. A hybrid's ends at a snapshot, and has at least one. */
+typedef struct {
+    bool is_restore;
+    char *salt;
+    int32_t *ids;
+    int length;
+    int32_t *pages; /* all that the ids lie in */
+    int first_page; /* a restore leaves those before it alone */
+    int slot;       /* of the snapshot, or NO_SLOT */
+    double used_ms; /* when the prefix that is to be saved was last used */
+} Transfer;
+
+/* Its ids and pages are unwritten. */
+Transfer *transfer_new(const char *salt, int length, int slot);
+void transfer_free(Transfer *transfer);
+
+int transfer_page_count(const Transfer *transfer);
+
+static inline Prefix transfer_prefix(const Transfer *transfer) {
+    return (Prefix){transfer->salt, transfer->ids};
+}
+
+/* Takes the transfer over, and may not call its giver back before it returns. */
+typedef void TransferTaker(void *context, Transfer *transfer);
+
+/* Neither call may wait for I/O. Transfers must be carried out one at a time and in order, since a
+ * restore may fill the very pages that an earlier save reads. */
+typedef struct {
+    /* How many of the first `count` ids could be restored. */
+    int (*match)(void *context, Prefix prefix, int count);
+    TransferTaker *begin;
+    void *context;
+} Disk;

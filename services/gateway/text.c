@@ -1,0 +1,57 @@
+#include "text.h"
+
+#include "base/utf8.h"
+
+bool span_equals(Span span, const char *text) {
+    return strlen(text) == span.length && memcmp(span.data, text, span.length) == 0;
+}
+
+void text_add_paragraph(Buffer *out, Span text) {
+    if (out->length && text.length)
+        buffer_add_text(out, "\n\n");
+    text_add(out, text);
+}
+
+void text_add_escaped(Buffer *out, char byte) {
+    static const char plain[] = "\"\\\n\r\t", letters[] = "\"\\nrt";
+    const char *found = byte ? strchr(plain, byte) : NULL;
+    if (found)
+        buffer_add(out, (char[]){'\\', letters[found - plain]}, 2);
+    else if ((unsigned char)byte < 0x20)
+        buffer_printf(out, "\\u%04x", byte);
+    else
+        buffer_add_byte(out, byte);
+}
+
+void text_add_quoted(Buffer *out, Span text) {
+    Buffer valid = {0};
+    utf8_add_repaired(&valid, text.data, text.length, true);
+    buffer_add_byte(out, '"');
+    for (size_t i = 0; i < valid.length; i++)
+        text_add_escaped(out, valid.data[i]);
+    buffer_add_byte(out, '"');
+    buffer_free(&valid);
+}
+
+void text_add_member(Buffer *out, const char *before, Span text) {
+    buffer_add_text(out, before);
+    text_add_quoted(out, text);
+}
+
+Span span_of_json(json_object *string) {
+    if (!json_object_is_type(string, json_type_string))
+        return span_of_text("");
+    return (Span){json_object_get_string(string), (size_t)json_object_get_string_len(string)};
+}
+
+json_object *json_of_span(Span text) {
+    return json_object_new_string_len(text.data, (int)text.length);
+}
+
+Span compact_json(json_object *value) {
+    Span json;
+    json.data =
+        json_object_to_json_string_length(value, JSON_C_TO_STRING_NOSLASHESCAPE, &json.length);
+    REQUIRE(json.data);
+    return json;
+}

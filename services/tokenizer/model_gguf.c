@@ -1,0 +1,261 @@
+#include "model_gguf.h"
+
+#include "checkpoint/gguf.h"
+
+#define KEY(name) "tokenizer.ggml." name
+
+enum { TOKEN_NORMAL = 1, TOKEN_UNKNOWN, TOKEN_CONTROL, TOKEN_USER_DEFINED, TOKEN_UNUSED };
+
+/* GGUF has only the name of a pre-tokenizer. These are what the models' tokenizer.json holds. */
+#define WORDS(letters, digits, others)                                                             \
+    "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?" letters "+|" digits "| ?[^\\s" others    \
+    "]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+
+typedef struct {
+    const char *name, *pattern;
+    bool then_gpt2, nfc, ignore_merges, adds_bos;
+} PreTokenizer;
+
+static const PreTokenizer pre_tokenizers[] = {
+    {"qwen35", WORDS("[\\p{L}\\p{M}]", "\\p{N}", "\\p{L}\\p{M}\\p{N}"), .nfc = true},
+    {"qwen2", WORDS("\\p{L}", "\\p{N}", "\\p{L}\\p{N}"), .nfc = true},
+    {"llama-bpe", WORDS("\\p{L}", "\\p{N}{1,3}", "\\p{L}\\p{N}"), .ignore_merges = true,
+     .adds_bos = true},
+    {"smollm", "\\p{N}", .then_gpt2 = true},
+};
+
+typedef struct {
+    Arena *arena;
+    const GgufMetadata *metadata;
+    Value vocab, added, merges; /* as in tokenizer.json */
+    Error *error;
+} Reader;
+
+/* Values */
+
+static Value word(const char *literal) {
+    return value_string(text_of(literal));
+}
+
+static Value copy_items(Arena *arena, ValueKind kind, const Value *items, size_t bytes) {
+    return value_items(kind, arena_copy(arena, items, bytes),
+                       bytes / sizeof *items / (kind == VALUE_DICT ? 2 : 1));
+}
+
+#define ITEMS(arena, kind, ...)                                                                    \
+    copy_items(arena, kind, (Value[]){__VA_ARGS__}, sizeof(Value[]){__VA_ARGS__})
+#define LIST(arena, ...) ITEMS(arena, VALUE_LIST, __VA_ARGS__)
+#define DICT(arena, ...) ITEMS(arena, VALUE_DICT, __VA_ARGS__)
+
+static Value keep_string(Arena *arena, const char *bytes, size_t length) {
+    return value_string(
+        text_repaired(arena, arena_copy(arena, bytes, length), length, ORIGIN_TRUSTED));
+}
+
+/* Undefined when the key is absent. An array is an empty list. */
+static Value setting(const Reader *reader, const char *key) {
+    json_object *given = json_member(reader->metadata->values, key);
+    switch (json_object_get_type(given)) {
+    case json_type_null:
+        return UNDEFINED;
+    case json_type_boolean:
+        return value_bool(json_object_get_boolean(given));
+    case json_type_int:
+        return value_integer(json_object_get_int64(given));
+    case json_type_double:
+        return value_float(json_object_get_double(given));
+    case json_type_string:
+        return keep_string(reader->arena, json_object_get_string(given),
+                           (size_t)json_object_get_string_len(given));
+    default:
+        return value_items(VALUE_LIST, NULL, 0);
+    }
+}
+
+/* Tokens */
+
+static const PreTokenizer *find_pre_tokenizer(const Reader *reader) {
+    const char *model = json_text(reader->metadata->values, KEY("model"), "none");
+    const char *name = json_text(reader->metadata->values, KEY("pre"), "default");
+    if (strcmp(model, "gpt2") != 0) {
+        error_format(reader->error,
+                     "the tokenizer '%.64s' is not supported, only gpt2 (byte-level BPE)", model);
+        return NULL;
+    }
+    for (size_t i = 0; i < COUNT_OF(pre_tokenizers); i++)
+        if (strcmp(name, pre_tokenizers[i].name) == 0)
+            return &pre_tokenizers[i];
+    error_format(reader->error,
+                 "the pre-tokenizer '%.64s' is not supported, only qwen35, qwen2, llama-bpe and "
+                 "smollm",
+                 name);
+    return NULL;
+}
+
+static bool check_count(const Reader *reader, const char *key, size_t count, size_t most) {
+    return count <= most || error_set(reader->error, "key %s: it has too many items", key);
+}
+
+/* Unused tokens only pad the list to the embeddings' rows. Left out, they are never sampled. */
+static bool read_tokens(Reader *reader) {
+    GgufArray tokens = gguf_array(reader->metadata, KEY("tokens"));
+    GgufArray types = gguf_array(reader->metadata, KEY("token_type"));
+    if (!check_count(reader, KEY("tokens"), tokens.count, MAX_TOKENS))
+        return false;
+    Arena *arena = reader->arena;
+    Value *vocab = &reader->vocab, *added = &reader->added;
+    *vocab = value_items(VALUE_DICT, arena_take(arena, 2 * tokens.count * sizeof(Value)), 0);
+    *added = value_items(VALUE_LIST,
+                         arena_take(arena, MIN(tokens.count, MAX_ADDED_TOKENS) * sizeof(Value)), 0);
+    const char *bytes;
+    size_t length;
+    int64_t id = 0;
+    for (int64_t type; gguf_next_text(&tokens, &bytes, &length); id++) {
+        if (!gguf_next_integer(&types, &type))
+            return error_set(reader->error, "key %s: it lacks a number for each token",
+                             KEY("token_type"));
+        Value spelling = keep_string(arena, bytes, length);
+        if (type >= TOKEN_UNKNOWN && type <= TOKEN_USER_DEFINED) {
+            if (added->count == MAX_ADDED_TOKENS)
+                return error_set(reader->error, "there are too many added tokens");
+            added->items[added->count++] =
+                DICT(arena, word("id"), value_integer(id), word("content"), spelling,
+                     word("special"), value_bool(type != TOKEN_USER_DEFINED));
+        } else if (type != TOKEN_UNUSED) {
+            vocab->items[2 * vocab->count] = spelling;
+            vocab->items[2 * vocab->count++ + 1] = value_integer(id);
+        }
+    }
+    return vocab->count > 0 ||
+           error_set(reader->error, "key %s: it holds no tokens", KEY("tokens"));
+}
+
+static bool read_merges(Reader *reader) {
+    GgufArray merges = gguf_array(reader->metadata, KEY("merges"));
+    if (!check_count(reader, KEY("merges"), merges.count, MAX_TOKENS))
+        return false;
+    Value *list = &reader->merges;
+    *list = value_items(VALUE_LIST, arena_take(reader->arena, merges.count * sizeof(Value)), 0);
+    const char *bytes;
+    for (size_t length; gguf_next_text(&merges, &bytes, &length);)
+        list->items[list->count++] = keep_string(reader->arena, bytes, length);
+    return list->count > 0 || error_set(reader->error, "key %s: it holds no merges", KEY("merges"));
+}
+
+/* Appends the piece of a TemplateProcessing for the token that `key` names. */
+static void add_framing(const Reader *reader, const char *key, Value *pieces, Value *tokens) {
+    Arena *arena = reader->arena;
+    pieces->items[pieces->count++] =
+        DICT(arena, word("SpecialToken"), DICT(arena, word("id"), word(key)));
+    dict_put(arena, tokens, text_of(key),
+             DICT(arena, word("ids"), LIST(arena, setting(reader, key))));
+}
+
+static Value post_processor(const Reader *reader, const PreTokenizer *pre) {
+    Arena *arena = reader->arena;
+    const json_object *values = reader->metadata->values;
+    Value pieces = value_items(VALUE_LIST, arena_take(arena, 3 * sizeof(Value)), 0);
+    Value tokens = value_items(VALUE_DICT, NULL, 0);
+    if (json_flag(values, KEY("add_bos_token"), pre->adds_bos))
+        add_framing(reader, KEY("bos_token_id"), &pieces, &tokens);
+    pieces.items[pieces.count++] = DICT(arena, word("Sequence"), NONE);
+    if (json_flag(values, KEY("add_eos_token"), false))
+        add_framing(reader, KEY("eos_token_id"), &pieces, &tokens);
+    return DICT(arena, word("type"), word("TemplateProcessing"), word("single"), pieces,
+                word("special_tokens"), tokens);
+}
+
+static Value describe_tokenizer(const Reader *reader, const PreTokenizer *pre) {
+    Arena *arena = reader->arena;
+    Value type = word("type");
+    Value split = DICT(arena, type, word("Split"), word("behavior"), word("Isolated"),
+                       word("pattern"), DICT(arena, word("Regex"), word(pre->pattern)));
+    Value bytes =
+        DICT(arena, type, word("ByteLevel"), word("use_regex"), value_bool(pre->then_gpt2));
+    Value steps =
+        DICT(arena, type, word("Sequence"), word("pretokenizers"), LIST(arena, split, bytes));
+    Value model = DICT(arena, word("vocab"), reader->vocab, word("merges"), reader->merges,
+                       word("ignore_merges"), value_bool(pre->ignore_merges));
+    Value normalizer = pre->nfc ? DICT(arena, type, word("NFC")) : NONE;
+    return DICT(arena, word("normalizer"), normalizer, word("pre_tokenizer"), steps, word("model"),
+                model, word("added_tokens"), reader->added, word("post_processor"),
+                post_processor(reader, pre));
+}
+
+/* Settings */
+
+/* Only an added token is named: some files give an ordinary one, such as a comma, as their BOS. */
+static Value describe_special_tokens(const Reader *reader) {
+    static const char *const names[][2] = {
+        {"bos_token", KEY("bos_token_id")},       {"eos_token", KEY("eos_token_id")},
+        {"unk_token", KEY("unknown_token_id")},   {"pad_token", KEY("padding_token_id")},
+        {"sep_token", KEY("seperator_token_id")}, {"mask_token", KEY("mask_token_id")}};
+    Value config = value_items(VALUE_DICT, NULL, 0);
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        Value id = setting(reader, names[i][1]);
+        for (size_t j = 0; id.kind == VALUE_INTEGER && j < reader->added.count; j++)
+            if (dict_get(reader->added.items[j], "id").integer == id.integer)
+                dict_put(reader->arena, &config, text_of(names[i][0]), reader->added.items[j]);
+    }
+    return config;
+}
+
+/* Converters keep one of the original's stop tokens, so the others are known by their spelling. */
+static Value stop_tokens(const Reader *reader) {
+    static const char *const keys[] = {KEY("eos_token_id"), KEY("eot_token_id"),
+                                       KEY("eom_token_id")};
+    static const char *const usual[] = {"<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>",
+                                        "<|end_of_text|>"};
+    size_t most = COUNT_OF(keys) + reader->added.count;
+    Value ids = value_items(VALUE_LIST, arena_take(reader->arena, most * sizeof(Value)), 0);
+    for (size_t i = 0; i < COUNT_OF(keys); i++)
+        if (!value_is_absent(setting(reader, keys[i])))
+            ids.items[ids.count++] = setting(reader, keys[i]);
+    for (size_t i = 0; i < reader->added.count; i++)
+        for (size_t j = 0; j < COUNT_OF(usual); j++)
+            if (value_is(dict_get(reader->added.items[i], "content"), usual[j]))
+                ids.items[ids.count++] = dict_get(reader->added.items[i], "id");
+    return ids;
+}
+
+static Value describe_generation(const Reader *reader) {
+    static const char *const names[][2] = {
+        {"temperature", "general.sampling.temp"},
+        {"top_k", "general.sampling.top_k"},
+        {"top_p", "general.sampling.top_p"},
+        {"min_p", "general.sampling.min_p"},
+        {"repetition_penalty", "general.sampling.penalty_repeat"}};
+    Value generation = DICT(reader->arena, word("eos_token_id"), stop_tokens(reader));
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        dict_put(reader->arena, &generation, text_of(names[i][0]), setting(reader, names[i][1]));
+    return generation;
+}
+
+static bool read_template(const Reader *reader, const char *path, const char *key,
+                          TemplateSource *out) {
+    Value given = setting(reader, key);
+    *out = given.kind == VALUE_STRING ? (TemplateSource){path, given.text} : (TemplateSource){0};
+    return out->path || value_is_absent(given) ||
+           error_set(reader->error, "key %s: it is no string", key);
+}
+
+static bool describe(Reader *reader, const char *path, ModelText *out) {
+    const PreTokenizer *pre = find_pre_tokenizer(reader);
+    if (!pre || !read_tokens(reader) || !read_merges(reader))
+        return false;
+    *out = (ModelText){.tokenizer = {path, describe_tokenizer(reader, pre)},
+                       .tokenizer_config = describe_special_tokens(reader),
+                       .generation = {path, describe_generation(reader)}};
+    return read_template(reader, path, "tokenizer.chat_template", &out->plain) &&
+           read_template(reader, path, "tokenizer.chat_template.tool_use", &out->for_tools);
+}
+
+bool model_read_gguf(Arena *arena, const char *path, ModelText *out, Error *error) {
+    Gguf *gguf = gguf_open_metadata(path, error);
+    if (!gguf)
+        return false;
+    Reader reader = {.arena = arena, .metadata = &gguf->metadata, .error = error};
+    bool ok = describe(&reader, path, out) || error_wrap(error, "%s", path);
+    gguf_close(gguf);
+    return ok;
+}

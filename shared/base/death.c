@@ -1,0 +1,226 @@
+/* What a signal handler reaches here allocates nothing. */
+#include "base/death.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdatomic.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "base/backtrace.h"
+#include "base/file.h"
+#include "base/memory.h"
+#include "base/version.h"
+
+enum { HANDLER_STACK_BYTES = 256 << 10, HANDLER_SECONDS = 10 };
+
+static const struct {
+    int number;
+    const char *name;
+} crashes[] = {
+    {SIGSEGV, "a segmentation fault"}, {SIGBUS, "a bus error"}, {SIGILL, "an illegal instruction"},
+    {SIGFPE, "an arithmetic fault"},   {SIGABRT, "an abort"},
+};
+
+static Mortal self;
+static atomic_int hung_seconds;
+
+/* Reports */
+
+typedef struct {
+    int fd; /* -1 if the file can't be made, or is there already */
+    bool is_logged;
+} Report;
+
+static void PRINTF_LIKE(2, 3) say(const Report *report, const char *format, ...) {
+    char line[2048];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(line, sizeof line - 1, format, arguments);
+    va_end(arguments);
+    size_t length = strlen(line);
+    line[length] = '\n';
+    if (report->fd >= 0 && write(report->fd, line, length + 1) < 0)
+        log_debug("can't write the report");
+    if (report->is_logged)
+        log_error("%.*s", (int)length, line);
+}
+
+static Report begin_report(const Mortal *mortal, const char *cause, bool is_logged) {
+    char text[PATH_MAX];
+    snprintf(text, sizeof text, "%s/" DEATH_FILE_PREFIX "%s-%016" PRIx64 ".txt", mortal->run_dir,
+             mortal->role, mortal->boot_id);
+    Report report = {.fd = open(text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600)};
+    strftime(text, sizeof text, "%F %T UTC", gmtime_r(&(time_t){time(NULL)}, &(struct tm){0}));
+    say(&report, "%s: the %s service (pid %d, version %s)", text, mortal->role, mortal->pid,
+        coppice_version);
+    report.is_logged = is_logged;
+    say(&report, "%s", cause);
+    for (int i = 0; i < MIN(mortal->note->request_count, MAX_BATCH); i++)
+        say(&report, "it was working on request %016" PRIx64, mortal->note->requests[i]);
+    return report;
+}
+
+static void end_report(const Report *report) {
+    if (report->fd >= 0)
+        close(report->fd);
+}
+
+static void say_frame(void *report, const char *frame) {
+    say(report, "  at %s", frame);
+}
+
+void death_record(const Mortal *other, const char *cause) {
+    Report report = begin_report(other, cause, false);
+    end_report(&report);
+    death_prune(other->run_dir);
+}
+
+/* This process */
+
+static const char *crash_name(int number) {
+    for (size_t i = 0; i < COUNT_OF(crashes); i++)
+        if (crashes[i].number == number)
+            return crashes[i].name;
+    return NULL;
+}
+
+bool death_is_crash(int signal_number) {
+    return crash_name(signal_number);
+}
+
+static void describe_hang(Error *cause) {
+    error_format(cause, "hung: it made no progress for %d s (--hang-timeout)", hung_seconds);
+}
+
+static void on_crash(int number, siginfo_t *info, void *context) {
+    (void)context;
+    static atomic_flag is_dying = ATOMIC_FLAG_INIT;
+    if (atomic_flag_test_and_set(&is_dying))
+        sleep(HANDLER_SECONDS); /* while another thread reports */
+    bool is_sent = info->si_code <= 0 && info->si_pid != getpid();
+    self.note->faulted = !is_sent;
+
+    Error cause;
+    if (hung_seconds)
+        describe_hang(&cause);
+    else if (is_sent)
+        error_format(&cause, "killed: another process sent it signal %d", number);
+    else if (info->si_code > 0)
+        error_format(&cause, "crashed: %s, at address %p", crash_name(number), info->si_addr);
+    else
+        error_format(&cause, "crashed: %s", error_last_words ?: crash_name(number));
+    Report report = begin_report(&self, cause.text, true);
+    backtrace_walk(say_frame, &report);
+    end_report(&report);
+
+    /* For a core dump, and the true status. A container's first process ignores it. */
+    sigset_t own;
+    sigemptyset(&own);
+    sigaddset(&own, number);
+    signal(number, SIG_DFL);
+    pthread_sigmask(SIG_UNBLOCK, &own, NULL);
+    raise(number);
+    _exit(128 + number);
+}
+
+void death_prepare(const Mortal *mortal) {
+    static char stack[HANDLER_STACK_BYTES]; /* the fault may be an overflow of the usual one */
+    self = *mortal;
+    backtrace_prepare();
+    tzset();
+    stack_t present;
+    if (sigaltstack(NULL, &present) == 0 && (present.ss_flags & SS_DISABLE))
+        sigaltstack(&(stack_t){.ss_sp = stack, .ss_size = sizeof stack}, NULL);
+    struct sigaction action = {.sa_sigaction = on_crash, .sa_flags = SA_SIGINFO | SA_ONSTACK};
+    sigfillset(&action.sa_mask);
+    for (size_t i = 0; i < COUNT_OF(crashes); i++)
+        sigaction(crashes[i].number, &action, NULL);
+    death_prune(self.run_dir);
+}
+
+void death_forget(void) {
+    for (size_t i = 0; i < COUNT_OF(crashes); i++)
+        signal(crashes[i].number, SIG_DFL);
+    self = (Mortal){0};
+}
+
+void death_set_requests(const uint64_t *requests, int count) {
+    REQUIRE(count <= MAX_BATCH);
+    for (int i = 0; i < count; i++)
+        self.note->requests[i] = requests[i];
+    self.note->request_count = count;
+}
+
+void death_by_error(const Error *error) {
+    self.note->faulted = true;
+    Report report = begin_report(&self, error->text, true);
+    if (self.note->request_count > 0) /* an error at start-up says it all */
+        backtrace_walk(say_frame, &report);
+    end_report(&report);
+}
+
+void death_by_hanging(pthread_t thread, int seconds) {
+    self.note->faulted = true;
+    hung_seconds = seconds;
+    pthread_kill(thread, SIGABRT);
+    sleep(HANDLER_SECONDS);
+    /* It is stuck in a driver, or on a log that nobody reads. */
+    Error cause;
+    describe_hang(&cause);
+    begin_report(&self, cause.text, false);
+    _exit(128 + SIGABRT);
+}
+
+/* Folders of reports */
+
+static int64_t written_at(const char *path) {
+    struct stat status;
+    return stat(path, &status) ? 0 : status.st_mtim.tv_sec * 1000000000L + status.st_mtim.tv_nsec;
+}
+
+static int by_age(const void *a, const void *b) {
+    int64_t first = written_at(*(char *const *)a), second = written_at(*(char *const *)b);
+    return (first > second) - (first < second);
+}
+
+static bool is_report_name(const char *name) {
+    int end = 0;
+    sscanf(name, DEATH_FILE_PREFIX "%*[a-z]-%*16[0-9a-f].txt%n", &end);
+    return end > 0 && !name[end];
+}
+
+char **death_list(const char *folder) {
+    Buffer names = {0};
+    file_list_folder(folder, &names);
+    char **paths = xmalloc(sizeof *paths);
+    size_t count = 0;
+    FOR_EACH_NAME(name, &names) {
+        if (!is_report_name(name))
+            continue;
+        paths = xrealloc(paths, (count + 2) * sizeof *paths);
+        paths[count++] = xasprintf("%s/%s", folder, name);
+    }
+    buffer_free(&names);
+    qsort(paths, count, sizeof *paths, by_age);
+    paths[count] = NULL;
+    return paths;
+}
+
+void death_prune(const char *folder) {
+    char **paths = death_list(folder);
+    int count = 0;
+    while (paths[count])
+        count++;
+    for (int i = 0; i < count; i++) {
+        if (i < count - MAX_DEATH_REPORTS)
+            unlink(paths[i]);
+        free(paths[i]);
+    }
+    free(paths);
+}

@@ -1,0 +1,181 @@
+#include "base/profile.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "base/buffer.h"
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "base/nvtx.h"
+
+typedef struct {
+    const char *run_dir, *role;
+    ProfileSwitch *control; /* NULL if it could not be mapped */
+    bool has_nvtx;
+
+    uint64_t recording; /* the latest that was seen */
+    int fd;             /* its file, or -1 once that is over, full or broken */
+    int written;        /* spans */
+
+    ProfileDepth depth;
+    int nesting;
+    ProfileSpan open[PROFILE_MAX_NESTING];
+    Buffer ended; /* within the outermost span */
+} Profiler;
+
+static _Thread_local Profiler *profiler;
+
+ProfileSwitch *profile_map_switch(const char *run_dir, int *fd, Error *error) {
+    char *path = xasprintf("%s/" PROFILE_SWITCH_FILE, run_dir);
+    void *control = MAP_FAILED;
+    *fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
+    if (*fd >= 0 && (errno = posix_fallocate(*fd, 0, sizeof(ProfileSwitch))) == 0)
+        control = mmap(NULL, sizeof(ProfileSwitch), PROT_READ | PROT_WRITE, MAP_SHARED, *fd, 0);
+    if (control == MAP_FAILED) {
+        error_format(error, "can't open %s: %s", path, strerror(errno));
+        if (*fd >= 0)
+            close(*fd);
+    }
+    free(path);
+    return control == MAP_FAILED ? NULL : control;
+}
+
+bool profile_is_spans_file(const char *name) {
+    int length = 0;
+    sscanf(name, PROFILE_FILE_PREFIX "-%*16[0-9a-f]-%n", &length);
+    return length == (int)strlen(PROFILE_FILE_PREFIX "-0123456789abcdef-");
+}
+
+void profile_open(const char *run_dir, const char *role) {
+    profiler = xcalloc(1, sizeof *profiler);
+    *profiler = (Profiler){run_dir, role, .has_nvtx = nvtx_has_listener(), .fd = -1};
+    Error error;
+    int fd;
+    profiler->control = profile_map_switch(run_dir, &fd, &error);
+    if (profiler->control)
+        close(fd);
+    else
+        log_warning("`coppice profile` won't see this service: %s", error.text);
+}
+
+static void close_file(Profiler *p) {
+    if (p->fd >= 0)
+        close(p->fd);
+    p->fd = -1;
+}
+
+void profile_close(void) {
+    close_file(profiler);
+    if (profiler->control)
+        munmap(profiler->control, sizeof *profiler->control);
+    buffer_free(&profiler->ended);
+    free(profiler);
+    profiler = NULL;
+}
+
+static void give_up(Profiler *p) {
+    log_warning("the profile ends early: can't write in %s: %s", p->run_dir, strerror(errno));
+    close_file(p);
+}
+
+static void start_file(Profiler *p, uint64_t recording) {
+    close_file(p);
+    p->recording = recording;
+    p->written = 0;
+    const char *wanted = p->control->role;
+    if (*wanted && strncmp(wanted, p->role, sizeof p->control->role) != 0)
+        return;
+    char *path = xasprintf("%s/" PROFILE_SPANS_FILE "XXXXXX", p->run_dir, recording);
+    p->fd = mkostemp(path, O_CLOEXEC);
+    free(path);
+    ProfileSpan process = {.request = (uint64_t)getpid()};
+    snprintf(process.name, sizeof process.name, "%s", p->role);
+    if (p->fd < 0 || write(p->fd, &process, sizeof process) != sizeof process)
+        give_up(p);
+}
+
+/* The deadline holds even if `coppice profile` is killed. */
+static ProfileDepth read_switch(Profiler *p) {
+    uint64_t until_ms = p->control ? p->control->until_ms : 0;
+    if (!until_ms || clock_ms() >= (double)until_ms) {
+        close_file(p);
+        return PROFILE_OFF;
+    }
+    if (p->recording != p->control->recording)
+        start_file(p, p->control->recording);
+    return p->fd >= 0 && flock(p->fd, LOCK_EX | LOCK_NB) == 0 ? p->control->depth : PROFILE_OFF;
+}
+
+static void write_ended(Profiler *p) {
+    size_t count =
+        MIN(p->ended.length / sizeof(ProfileSpan), (size_t)(PROFILE_MAX_SPANS - p->written));
+    ssize_t bytes = (ssize_t)(count * sizeof(ProfileSpan));
+    p->written += (int)count;
+    errno = ENOSPC; /* the cause of a short write */
+    if (write(p->fd, p->ended.data, (size_t)bytes) != bytes)
+        give_up(p);
+    else if (p->written == PROFILE_MAX_SPANS)
+        close_file(p);
+    else
+        flock(p->fd, LOCK_UN);
+    buffer_truncate(&p->ended, 0);
+}
+
+void profile_begin(const char *name, uint64_t request) {
+    Profiler *p = profiler;
+    if (!p)
+        return;
+    REQUIRE(p->nesting < PROFILE_MAX_NESTING);
+    if (p->nesting == 0)
+        p->depth = read_switch(p);
+    ProfileSpan *span = &p->open[p->nesting++];
+    if (p->has_nvtx)
+        nvtx_push(name);
+    if (p->depth) {
+        *span = (ProfileSpan){.start_ms = clock_ms(), .request = request};
+        snprintf(span->name, sizeof span->name, "%s", name);
+    }
+}
+
+void profile_describe(const char *format, ...) {
+    if (!profile_depth())
+        return;
+    ProfileSpan *span = &profiler->open[profiler->nesting - 1];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(span->detail, sizeof span->detail, format, arguments);
+    va_end(arguments);
+}
+
+void profile_end(void) {
+    Profiler *p = profiler;
+    if (!p)
+        return;
+    ProfileSpan *span = &p->open[--p->nesting];
+    if (p->has_nvtx)
+        nvtx_pop();
+    if (!p->depth)
+        return;
+    span->end_ms = clock_ms();
+    buffer_add(&p->ended, span, sizeof *span);
+    if (p->nesting == 0) {
+        write_ended(p);
+        p->depth = PROFILE_OFF;
+    }
+}
+
+ProfileDepth profile_depth(void) {
+    return profiler ? profiler->depth : PROFILE_OFF;
+}
+
+bool profile_is_watched(void) {
+    return profiler && (profiler->depth || profiler->has_nvtx);
+}

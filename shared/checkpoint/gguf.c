@@ -1,0 +1,249 @@
+#include "checkpoint/gguf.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "base/log.h"
+#include "base/memory.h"
+#include "checkpoint/gguf_name.h"
+
+enum { MAX_TENSORS = 1 << 17, MAX_NAME_BYTES = 256, MAX_DIMENSIONS = 4, USUAL_ALIGNMENT = 32 };
+
+/* Tensors */
+
+static bool refuse_type(uint32_t type, Error *error) {
+    static const char *const names[] = {
+        [4] = "Q4_2",        [5] = "Q4_3",        [9] = "Q8_1",       [15] = "Q8_K",
+        [24] = "I8",         [25] = "I16",        [26] = "I32",       [27] = "I64",
+        [28] = "F64",        [31] = "Q4_0_4_4",   [32] = "Q4_0_4_8",  [33] = "Q4_0_8_8",
+        [36] = "IQ4_NL_4_4", [37] = "IQ4_NL_4_8", [38] = "IQ4_NL_8_8"};
+    if (type < COUNT_OF(names) && names[type])
+        return error_set(error, "its type, %s, is not supported", names[type]);
+    return error_set(error, "its type, number %" PRIu32 ", is unknown", type);
+}
+
+static void set_dtype(Tensor *tensor) {
+    const char *name = tensor->format == FORMAT_Q8    ? "Q8_0"
+                       : tensor->format == FORMAT_FP8 ? "F8_E4M3"
+                                                      : format_name(tensor->format);
+    for (size_t i = 0; name[i] && i + 1 < sizeof tensor->dtype; i++)
+        tensor->dtype[i] = (char)toupper(name[i]);
+}
+
+/* Sets the format and the bytes, for a shape that is there already. */
+static bool set_type(Tensor *tensor, uint32_t type, Error *error) {
+    if (!format_from_gguf(type, &tensor->format))
+        return refuse_type(type, error);
+    set_dtype(tensor);
+    tensor->is_float = tensor->format <= FORMAT_BF16;
+    const FormatInfo *info = format_info(tensor->format);
+    int weights = info->block_weights;
+    int64_t count = 1, bytes, columns = tensor->rank ? tensor->shape[tensor->rank - 1] : 1;
+    for (int i = 0; i < tensor->rank; i++)
+        if (tensor->shape[i] < 0 || __builtin_mul_overflow(count, tensor->shape[i], &count))
+            return error_set(error, "its shape is malformed");
+    if (columns % weights)
+        return error_set(error, "its rows of %" PRId64 " are not whole %s blocks of %d", columns,
+                         tensor->dtype, weights);
+    if (__builtin_mul_overflow(count / weights, info->block_bytes, &bytes))
+        return error_set(error, "its shape is malformed");
+    tensor->bytes = bytes;
+    return true;
+}
+
+/* The offset is still the file's own, which counts from the start of the data. */
+static bool read_tensor(GgufCursor *cursor, uint64_t alignment, Tensor *tensor) {
+    uint32_t rank, type;
+    if (!gguf_take(cursor, &rank, sizeof rank))
+        return false;
+    if (rank > MAX_DIMENSIONS)
+        return error_set(cursor->error, "it has %" PRIu32 " dimensions", rank);
+    tensor->rank = (int)rank;
+    for (int i = tensor->rank - 1; i >= 0; i--)
+        if (!gguf_take(cursor, &tensor->shape[i], sizeof tensor->shape[i]))
+            return false;
+    if (!gguf_take(cursor, &type, sizeof type) ||
+        !gguf_take(cursor, &tensor->offset, sizeof tensor->offset))
+        return false;
+    if (tensor->offset > INT64_MAX || tensor->offset % alignment)
+        return error_set(cursor->error, "its offset is malformed");
+    return set_type(tensor, type, cursor->error);
+}
+
+static bool read_tensors(GgufCursor *cursor, uint64_t count, TensorSet *set) {
+    json_object *given = json_member(cursor->metadata->values, "general.alignment");
+    uint64_t alignment = given ? (uint64_t)json_object_get_int64(given) : USUAL_ALIGNMENT;
+    if (alignment > UINT32_MAX || __builtin_popcountll(alignment) != 1)
+        return error_set(cursor->error, "key general.alignment: it is no power of two");
+    if (count > MAX_TENSORS - set->count)
+        return error_set(cursor->error, "it claims %" PRIu64 " tensors, so it is damaged", count);
+    for (int i = 0; i < (int)count; i++) {
+        char name[MAX_NAME_BYTES];
+        if (!gguf_take_name(cursor, name, sizeof name))
+            return error_wrap(cursor->error, "tensor %d of %d", i + 1, (int)count);
+        if (!read_tensor(cursor, alignment, tensors_add(set, name)))
+            return error_wrap(cursor->error, "tensor %.128s", name);
+    }
+    for (size_t i = set->count - count; i < set->count; i++)
+        set->tensors[i].offset += ROUND_UP(cursor->at, alignment);
+    return true;
+}
+
+/* Shards */
+
+/* A file that was never split, or was merged again, has no count or a count of 0. */
+static bool check_split(const json_object *values, int number, int count, Error *error) {
+    double said_number = json_number(values, "split.no", 0) + 1;
+    double said_count = MAX(json_number(values, "split.count", 1), 1);
+    return (said_number == number && said_count == count) ||
+           error_set(error,
+                     "it is shard %.0f of %.0f, which its name does not say; the shards must be "
+                     "named as in NAME-00001-of-%05.0f.gguf",
+                     said_number, said_count, said_count);
+}
+
+static bool read_shard(const char *any_path, int number, bool with_tensors, GgufMetadata *metadata,
+                       TensorSet *set, Error *error) {
+    char *path = gguf_shard_path(any_path, number);
+    GgufCursor cursor = {tensors_open_shard(set, path, error), metadata, 0, error};
+    uint64_t count;
+    bool ok = (cursor.shard && gguf_read_metadata(&cursor, &count) &&
+               check_split(metadata->values, number, gguf_name_parse(path).count, error) &&
+               (!with_tensors || read_tensors(&cursor, count, set))) ||
+              error_wrap(error, "%s", path);
+    free(path);
+    return ok;
+}
+
+/* Adds the tensors of all the shards, and keeps the first one's metadata. */
+static bool read_shards(const char *path, GgufMetadata *metadata, TensorSet *set, Error *error) {
+    size_t before = set->count;
+    bool ok = read_shard(path, 1, true, metadata, set, error);
+    for (int number = 2; ok && number <= gguf_name_parse(path).count; number++) {
+        GgufMetadata unused = {0};
+        ok = read_shard(path, number, true, &unused, set, error);
+        gguf_metadata_free(&unused);
+    }
+    double count = (double)(set->count - before);
+    double said = json_number(metadata->values, "split.tensors.count", count);
+    return ok && (gguf_name_parse(path).count == 1 || said == count ||
+                  error_set(error, "%s: the shards hold %.0f tensors, but the first says %.0f",
+                            path, count, said));
+}
+
+/* An MTP block in a file of its own */
+
+/* A key of the model's architecture, such as qwen35.block_count. */
+typedef struct {
+    char text[128];
+} Key;
+
+static Key key_of(const Gguf *gguf, const char *name) {
+    Key key;
+    snprintf(key.text, sizeof key.text, "%.64s.%s",
+             json_text(gguf->metadata.values, "general.architecture", ""), name);
+    return key;
+}
+
+/* Of the model's architecture, in `file`; 0 when absent. */
+static double dimension(const Gguf *model, const Gguf *file, const char *name) {
+    return json_number(file->metadata.values, key_of(model, name).text, 0);
+}
+
+/* The caller frees the path, which is NULL when there is none. */
+static char *find_mtp_file(const char *path) {
+    const char *name = basename(path);
+    char *folder = xasprintf("%.*s.", (int)(name - path), path);
+    Buffer names = {0};
+    gguf_list_folder(folder, 0, &names);
+    const char *chosen = gguf_choose_mtp(&names, name);
+    char *found = chosen ? xasprintf("%.*s%s", (int)(name - path), path, chosen) : NULL;
+    buffer_free(&names);
+    free(folder);
+    return found;
+}
+
+static bool check_mtp_fits(const Gguf *model, const Gguf *mtp, const char *path, Error *error) {
+    static const char *const same[] = {"embedding_length", "feed_forward_length",
+                                       "attention.head_count", "attention.head_count_kv"};
+    bool fits = dimension(model, mtp, "nextn_predict_layers") == 1 &&
+                dimension(model, mtp, "block_count") == dimension(model, model, "block_count") + 1;
+    for (size_t i = 0; i < COUNT_OF(same); i++)
+        fits &= dimension(model, mtp, same[i]) == dimension(model, model, same[i]);
+    return fits || error_set(error, "%s is not the MTP block of a model of this shape", path);
+}
+
+/* Its file also has copies of the embeddings, the head and the last norm, which are left out. */
+static bool add_mtp_block(Gguf *model, const char *path, Error *error) {
+    TensorSet *set = model->tensors;
+    size_t kept = set->count;
+    char block[32];
+    snprintf(block, sizeof block, "blk.%.0f.", dimension(model, model, "block_count"));
+    GgufMetadata metadata = {0};
+    bool ok = read_shards(path, &metadata, set, error);
+    for (size_t i = kept; i < set->count; i++) {
+        if (strncmp(set->tensors[i].name, block, strlen(block)) == 0)
+            set->tensors[kept++] = set->tensors[i];
+        else
+            free(set->tensors[i].name);
+    }
+    set->count = kept;
+    const Key keys[] = {key_of(model, "block_count"), key_of(model, "nextn_predict_layers")};
+    for (size_t i = 0; ok && i < COUNT_OF(keys); i++)
+        json_object_object_add(model->metadata.values, keys[i].text,
+                               json_object_get(json_member(metadata.values, keys[i].text)));
+    gguf_metadata_free(&metadata);
+    return ok;
+}
+
+static bool look_for_mtp(Gguf *model, const char *model_path, Error *error) {
+    char *path = dimension(model, model, "nextn_predict_layers") ? NULL : find_mtp_file(model_path);
+    if (!path)
+        return true;
+    Error unfit;
+    Gguf *mtp = gguf_open_metadata(path, &unfit);
+    bool fits = mtp && check_mtp_fits(model, mtp, path, &unfit);
+    gguf_close(mtp);
+    if (!fits)
+        log_warning("%s; going on without it", unfit.text);
+    bool ok = !fits || add_mtp_block(model, path, error);
+    free(path);
+    return ok;
+}
+
+/* Opening */
+
+static Gguf *gguf_new(void) {
+    Gguf *gguf = xcalloc(1, sizeof *gguf);
+    gguf->tensors = xcalloc(1, sizeof *gguf->tensors);
+    return gguf;
+}
+
+Gguf *gguf_open(const char *path, Error *error) {
+    Gguf *gguf = gguf_new();
+    if (read_shards(path, &gguf->metadata, gguf->tensors, error) &&
+        look_for_mtp(gguf, path, error) && tensors_finish(gguf->tensors, error))
+        return gguf;
+    gguf_close(gguf);
+    return NULL;
+}
+
+Gguf *gguf_open_metadata(const char *path, Error *error) {
+    Gguf *gguf = gguf_new();
+    if (!read_shard(path, 1, false, &gguf->metadata, gguf->tensors, error)) {
+        gguf_close(gguf);
+        return NULL;
+    }
+    tensors_close(gguf->tensors);
+    gguf->tensors = NULL;
+    return gguf;
+}
+
+void gguf_close(Gguf *gguf) {
+    if (!gguf)
+        return;
+    gguf_metadata_free(&gguf->metadata);
+    tensors_close(gguf->tensors);
+    free(gguf);
+}

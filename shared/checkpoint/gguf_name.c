@@ -1,0 +1,174 @@
+#include "checkpoint/gguf_name.h"
+
+#include <ctype.h>
+#include <string.h>
+
+#include "base/memory.h"
+
+static const char EXTENSION[] = ".gguf", NUMBERS[] = "-#####-of-#####", MTP_PREFIX[] = "mtp-";
+static const char USUAL_TAG[] = "Q4_K_M";
+enum { EXTENSION_BYTES = sizeof EXTENSION - 1, NUMBERS_BYTES = sizeof NUMBERS - 1 };
+
+/* Shards */
+
+bool gguf_is_named(const char *path) {
+    size_t length = strlen(path);
+    return length > EXTENSION_BYTES && strcasecmp(path + length - EXTENSION_BYTES, EXTENSION) == 0;
+}
+
+GgufName gguf_name_parse(const char *path) {
+    GgufName whole = {strlen(path) - (gguf_is_named(path) ? EXTENSION_BYTES : 0), 1, 1};
+    if (!gguf_is_named(path) || whole.stem < NUMBERS_BYTES)
+        return whole;
+    const char *numbers = path + whole.stem - NUMBERS_BYTES;
+    for (size_t i = 0; i < NUMBERS_BYTES; i++)
+        if (NUMBERS[i] == '#' ? !isdigit((unsigned char)numbers[i]) : numbers[i] != NUMBERS[i])
+            return whole;
+    GgufName shard = {whole.stem - NUMBERS_BYTES, (int)strtol(numbers + 1, NULL, 10),
+                      (int)strtol(strrchr(numbers, '-') + 1, NULL, 10)};
+    return shard.number >= 1 && shard.number <= shard.count ? shard : whole;
+}
+
+char *gguf_shard_path(const char *path, int number) {
+    GgufName name = gguf_name_parse(path);
+    if (name.count == 1)
+        return xstrdup(path);
+    return xasprintf("%.*s-%05d-of-%05d%s", (int)name.stem, path, number, name.count,
+                     path + name.stem + NUMBERS_BYTES);
+}
+
+/* Folders */
+
+/* `below` is empty, or ends in a slash. */
+static void list_below(const char *folder, const char *below, int depth, Buffer *names) {
+    char *path = xasprintf("%s/%s", folder, below);
+    Buffer entries = {0};
+    file_list_folder(path, &entries);
+    FOR_EACH_NAME(name, &entries) {
+        if (name[0] != '.' && gguf_is_named(name)) {
+            buffer_printf(names, "%s%s%c", below, name, '\0');
+        } else if (name[0] != '.' && depth > 0) {
+            char *deeper = xasprintf("%s%s/", below, name);
+            list_below(folder, deeper, depth - 1, names);
+            free(deeper);
+        }
+    }
+    buffer_free(&entries);
+    free(path);
+}
+
+void gguf_list_folder(const char *folder, int depth, Buffer *names) {
+    list_below(folder, "", depth, names);
+}
+
+/* Tags */
+
+static bool starts_with(const char *text, const char *start) {
+    return strncasecmp(text, start, strlen(start)) == 0;
+}
+
+static bool is_model(const char *path) {
+    static const char *const others[] = {MTP_PREFIX, "dflash-", "dspark-", "imatrix"};
+    const char *name = basename(path);
+    for (size_t i = 0; i < COUNT_OF(others); i++)
+        if (starts_with(name, others[i]))
+            return false;
+    return gguf_is_named(name) && gguf_name_parse(name).number == 1 &&
+           !strcasestr(name, "mmproj") && !strcasestr(name, ".imatrix.gguf");
+}
+
+int gguf_count_models(const Buffer *names) {
+    int count = 0;
+    FOR_EACH_NAME(name, names)
+        count += is_model(name);
+    return count;
+}
+
+/* Where the type starts: the stem's last word, with the UD- that marks Unsloth's own mixes. */
+static size_t type_start(const char *path) {
+    size_t start = gguf_name_parse(path).stem, mark = strlen("-UD-");
+    while (start > 0 && !strchr("-./", path[start - 1]))
+        start--;
+    return start >= mark && starts_with(path + start - mark, "-UD-") ? start - mark + 1 : start;
+}
+
+typedef enum { FIT_NONE, FIT_WORD, FIT_TYPE, FIT_FILE } Fit;
+
+static Fit fit_of(const char *path, const char *tag) {
+    size_t stem = gguf_name_parse(path).stem, length = strlen(tag);
+    Fit fit = FIT_NONE;
+    for (const char *at = path; (at = strcasestr(at, tag)); at++) {
+        size_t start = at - path;
+        bool ends_name = start + length == stem || !at[length];
+        if (ends_name && (start == 0 || at[-1] == '/'))
+            return FIT_FILE;
+        if (ends_name && start == type_start(path))
+            return FIT_TYPE;
+        if ((start == 0 || strchr("-./_", at[-1])) && at[length] && strchr("-./", at[length]))
+            fit = FIT_WORD;
+    }
+    return fit;
+}
+
+bool gguf_fits_exactly(const char *name, const char *tag) {
+    return fit_of(name, *tag ? tag : USUAL_TAG) >= FIT_TYPE;
+}
+
+static void add_choice(Buffer *list, const char *text, size_t length) {
+    buffer_printf(list, "%s%.*s", list->length ? ", " : "", (int)length, text);
+}
+
+const char *gguf_choose(const Buffer *names, const char *tag, Error *error) {
+    bool any_will_do = !*tag && gguf_count_models(names) == 1;
+    const char *chosen = NULL;
+    Buffer types = {0}, equals = {0};
+    Fit best = FIT_WORD;
+    int count = 0;
+    FOR_EACH_NAME(name, names) {
+        if (!is_model(name))
+            continue;
+        add_choice(&types, name + type_start(name), gguf_name_parse(name).stem - type_start(name));
+        Fit fit = any_will_do ? FIT_FILE : fit_of(name, *tag ? tag : USUAL_TAG);
+        if (fit > best) {
+            best = fit;
+            count = 0;
+            buffer_truncate(&equals, 0);
+        }
+        if (fit == best) {
+            chosen = name;
+            count++;
+            add_choice(&equals, name, strlen(name));
+        }
+    }
+    if (!types.length)
+        error_format(error, "it has no GGUF file of a model");
+    else if (count > 1)
+        error_format(error, "several files fit; put one after the colon: %s", equals.data);
+    else if (count == 0 && *tag)
+        error_format(error, "it has no %s, only %s", tag, types.data);
+    else if (count == 0)
+        error_format(error, "put one of its types after a colon: %s", types.data);
+    buffer_free(&equals);
+    buffer_free(&types);
+    return count == 1 ? chosen : NULL;
+}
+
+const char *gguf_choose_mtp(const Buffer *names, const char *model) {
+    const char *own = basename(model), *chosen = NULL;
+    size_t folder = own - model, most_shared = 0;
+    FOR_EACH_NAME(path, names) {
+        if (strncmp(path, model, folder) != 0 || !starts_with(path + folder, MTP_PREFIX) ||
+            strchr(path + folder, '/') || !gguf_is_named(path) || gguf_name_parse(path).number != 1)
+            continue;
+        const char *name = path + folder + strlen(MTP_PREFIX);
+        size_t shared = 0,
+               named = type_start(name) ? type_start(name) - 1 : gguf_name_parse(name).stem;
+        while (name[shared] && strncasecmp(name + shared, own + shared, 1) == 0)
+            shared++;
+        if (shared >= named && shared > most_shared) {
+            chosen = path;
+            most_shared = shared;
+        }
+    }
+    return chosen;
+}

@@ -1,0 +1,175 @@
+#include "checkpoint/quantization.h"
+
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+#include <string.h>
+
+#include "base/file.h"
+#include "base/memory.h"
+
+#define WHAT_IS_READ "NVFP4 and FP8 checkpoints are, and so are GGUF files"
+
+typedef enum { ROUNDED_NEVER, ROUNDED_IF_CALIBRATED, ROUNDED_ALWAYS } Rounded;
+
+typedef struct {
+    const char *name;
+    Rounded activations;
+} Algorithm;
+
+/* ModelOpt's `quant_algo` */
+static const Algorithm algorithms[] = {
+    {"NVFP4", ROUNDED_IF_CALIBRATED},
+    {"W4A16_NVFP4", ROUNDED_NEVER},
+    {"W4A8_NVFP4_FP8", ROUNDED_NEVER},
+    {"FP8", ROUNDED_IF_CALIBRATED},
+    {"FP8_PER_CHANNEL_PER_TOKEN", ROUNDED_ALWAYS},
+    {"FP8_PB_WO", ROUNDED_NEVER},
+    {"MIXED_PRECISION", ROUNDED_IF_CALIBRATED},
+};
+
+static const Algorithm *algorithm_of(const json_object *holder) {
+    for (size_t i = 0; i < COUNT_OF(algorithms); i++)
+        if (strcasecmp(json_text(holder, "quant_algo", ""), algorithms[i].name) == 0)
+            return &algorithms[i];
+    return NULL;
+}
+
+static bool check_algorithm(const json_object *holder, Error *error) {
+    const char *name = json_text(holder, "quant_algo", NULL);
+    return !name || algorithm_of(holder) ||
+           error_set(error, "the quantisation \"%.64s\" is not supported; " WHAT_IS_READ, name);
+}
+
+/* A member of compressed-tensors' `config_groups` */
+static bool check_group(const json_object *group, Error *error) {
+    const json_object *weights = json_member(group, "weights");
+    const char *type = json_text(weights, "type", "int");
+    double bits = json_number(weights, "num_bits", 8), size = json_number(weights, "group_size", 0);
+    if (!weights)
+        return true;
+    if (strcmp(type, "float") != 0 || (bits != 4 && bits != 8))
+        return error_set(error, "%.16s%g weights%s are not supported; " WHAT_IS_READ, type, bits,
+                         strcmp(type, "int") == 0 ? ", such as GPTQ's and AWQ's," : "");
+    if (bits == 4 && size != 16)
+        return error_set(error, "4-bit floats in groups of %g%s are not supported; " WHAT_IS_READ,
+                         size, size == 32 ? " (MXFP4)" : "");
+    return json_flag(weights, "symmetric", true) ||
+           error_set(error, "weights with zero points are not supported");
+}
+
+static bool check_each(const json_object *quantization, const char *key,
+                       bool check(const json_object *, Error *), Error *error) {
+    json_object *members = json_typed(quantization, key, json_type_object);
+    if (!members)
+        return true;
+    json_object_object_foreach(members, name, member) {
+        if (!strstr(name, "visual") && !check(member, error))
+            return error_wrap(error, "%.128s", name);
+    }
+    return true;
+}
+
+static bool check_quantization(const json_object *quantization, Error *error) {
+    const char *method = json_text(quantization, "quant_method", NULL);
+    if (!method)
+        method = json_member(quantization, "bits") ? "mlx" : "modelopt";
+    if (strncmp(method, "modelopt", strlen("modelopt")) != 0 &&
+        strcmp(method, "compressed-tensors") != 0 && strcmp(method, "fp8") != 0)
+        return error_set(error, "the quantisation \"%.64s\" is not supported; " WHAT_IS_READ,
+                         method);
+    const json_object *transforms = json_member(quantization, "transform_config");
+    if (json_member(transforms, "config_groups"))
+        return error_set(error, "rotated weights (\"transform_config\") are not supported");
+    return check_algorithm(quantization, error) &&
+           check_each(quantization, "quantized_layers", check_algorithm, error) &&
+           check_each(quantization, "config_groups", check_group, error);
+}
+
+/* Does nothing if *out is set. */
+static bool read_member(const char *folder, const char *name, const char *key, json_object **out,
+                        Error *error) {
+    char *path = xasprintf("%s/%s", folder, name);
+    bool ok = true;
+    if (!*out && file_exists(path)) {
+        json_object *root = json_read_object(path, error), *member = json_member(root, key);
+        *out =
+            json_object_get(member ? member : json_member(json_member(root, "text_config"), key));
+        ok = root && (check_quantization(*out, error) || error_wrap(error, "%s", path));
+        json_object_put(root);
+    }
+    free(path);
+    return ok;
+}
+
+bool quantization_read(const char *folder, json_object **out, Error *error) {
+    *out = NULL;
+    return read_member(folder, "config.json", "quantization_config", out, error) &&
+           read_member(folder, "hf_quant_config.json", "quantization", out, error);
+}
+
+static bool starts_with_match(const char *pattern, const char *text) {
+    int code;
+    PCRE2_SIZE at;
+    pcre2_code *compiled =
+        pcre2_compile((PCRE2_SPTR)pattern, PCRE2_ZERO_TERMINATED, PCRE2_ANCHORED, &code, &at, NULL);
+    pcre2_match_data *match = pcre2_match_data_create(1, NULL);
+    bool found = compiled && match &&
+                 pcre2_match(compiled, (PCRE2_SPTR)text, strlen(text), 0, 0, match, NULL) >= 0;
+    pcre2_match_data_free(match);
+    pcre2_code_free(compiled);
+    return found;
+}
+
+/* A name goes before a pattern, and that before a class. Exports that rename their modules leave
+ * targets that match nothing, and then any group of the layer's width is the best guide. */
+typedef enum { FIT_NONE, FIT_WIDTH, FIT_CLASS, FIT_PATTERN, FIT_NAME } Fit;
+
+static Fit fit_of(const json_object *group, const char *module, int bits) {
+    if (json_number(json_member(group, "weights"), "num_bits", 0) != bits)
+        return FIT_NONE;
+    const json_object *targets = json_member(group, "targets");
+    Fit best = FIT_WIDTH;
+    for (size_t i = 0; i < json_count(targets); i++) {
+        const char *target = json_object_get_string(json_object_array_get_idx(targets, i));
+        if (!target)
+            continue;
+        if (strcmp(target, module) == 0)
+            return FIT_NAME;
+        if (strncmp(target, "re:", 3) == 0 && starts_with_match(target + 3, module))
+            best = FIT_PATTERN;
+        else if (strcmp(target, "Linear") == 0)
+            best = MAX(best, FIT_CLASS);
+    }
+    return best;
+}
+
+static const json_object *group_of(const json_object *quantization, const char *module, int bits) {
+    json_object *groups = json_typed(quantization, "config_groups", json_type_object), *best = NULL;
+    if (!groups)
+        return NULL;
+    Fit best_fit = FIT_NONE;
+    json_object_object_foreach(groups, name, group) {
+        (void)name;
+        Fit fit = fit_of(group, module, bits);
+        if (fit > best_fit) {
+            best = group;
+            best_fit = fit;
+        }
+    }
+    return best;
+}
+
+bool quantization_rounds_activations(const json_object *quantization, const char *module, int bits,
+                                     bool has_input_scale) {
+    const Algorithm *algorithm =
+        algorithm_of(json_member(json_member(quantization, "quantized_layers"), module));
+    const json_object *group = algorithm ? NULL : group_of(quantization, module, bits);
+    if (group) {
+        const json_object *inputs = json_member(group, "input_activations");
+        return json_number(inputs, "num_bits", 16) == bits &&
+               (has_input_scale || json_flag(inputs, "dynamic", false));
+    }
+    algorithm = algorithm ? algorithm : algorithm_of(quantization);
+    Rounded rounded = algorithm ? algorithm->activations : ROUNDED_IF_CALIBRATED;
+    return rounded == ROUNDED_ALWAYS || (rounded == ROUNDED_IF_CALIBRATED && has_input_scale);
+}

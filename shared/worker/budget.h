@@ -1,0 +1,42 @@
+/* The memory that a server needs, and how many pages and slots it makes. */
+#pragma once
+
+#include "model/model.h"
+
+/* Upper estimates of the bytes that a process holds outside the pools. */
+typedef struct {
+    double buffers; /* its own, and the backend's scratch */
+    double driver;  /* its code, and on a GPU the context, cuBLASLt's kernels and the graphs */
+} Footprint;
+
+typedef struct {
+    Footprint prefill, decode; /* each worker's */
+    Footprint others;          /* the cache, the gateway and the tokenizer together */
+} Footprints;
+
+/* Here and below, `model` has its backend and plan, and needs no pools. */
+Footprints budget_footprints(const Model *model, const Options *options);
+
+/* The least that serves one request of `context` tokens, in bytes, and what there is. */
+typedef struct {
+    int context;
+    double weights, pages, slots, processes;
+    double allowed;
+    bool capped; /* by --memory, which is less than is free */
+} Needs;
+
+static inline double needs_total(const Needs *needs) {
+    return needs->weights + needs->pages + needs->slots + needs->processes;
+}
+
+/* Fails only for a --context that the model lacks. */
+bool budget_needs(const Model *model, const Options *options, size_t free_bytes, Needs *needs,
+                  Error *error);
+
+typedef struct {
+    int context, pages, slots;
+} Budget;
+
+/* Refuses, with the numbers, a model that doesn't fit `free_bytes` or --memory. */
+bool budget_plan(const Model *model, const Options *options, size_t free_bytes, Budget *budget,
+                 Error *error);

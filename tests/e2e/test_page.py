@@ -1,0 +1,129 @@
+"""The status page in Chromium. COPPICE_TEST_SCREENSHOTS names a folder for pictures of it."""
+
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from browser import Browser
+from harness import Server, wait_until
+from monitoring import write_thor_sensor
+from scripted import Script
+
+KEY = "sésame"
+MARKUP = "<img src=x onerror=alert(1)>"
+REPLY = f"Hi {MARKUP} é & <b>bye</b>"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium")
+    if not program:
+        pytest.skip("chromium is not installed; run scripts/install-packages browser")
+    with Browser(program) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def server(build, random_model, tmp_path_factory):
+    """Its name and its one reply are markup."""
+    folder = tmp_path_factory.mktemp("page") / MARKUP
+    folder.mkdir()
+    fields = Script(random_model("hybrid"), folder, [REPLY]).fields(REPLY)
+    flags = ["--context", 256, "--threads", 1, "--api-key", KEY]
+    flags += ["--request-defaults", json.dumps(fields)]
+    flags += ["--power-sensors", write_thor_sensor(folder.parent / "hwmon", 42.5)]
+    with Server(build, folder, *flags) as running:
+        running.api_key = KEY.encode().decode("latin-1")
+        yield running
+
+
+@pytest.fixture
+def page(browser, server):
+    """Unlocked. It must raise nothing, break no policy, and ask nothing of another host."""
+    browser.events.clear()
+    browser.open(server.url)
+    wait_until(lambda: browser.texts("#state") in (["Locked"], ["Ready"]), "the page")
+    if browser.texts("#lock"):
+        browser.enter("#key", KEY)
+    browser.wait_for("#state", "Ready")
+    yield browser
+    assert not browser.texts("body img")
+    assert not browser.reported("Runtime.exceptionThrown")
+    assert not [e for e in browser.reported("Log.entryAdded") if e["entry"]["source"] != "network"]
+    urls = {event["request"]["url"] for event in browser.reported("Network.requestWillBeSent")}
+    ours = {server.url + path for path in ["/", "/status", "/v1/chat/completions"]}
+    assert {url for url in urls if not url.startswith("data:")} <= ours
+    browser.open("about:blank")
+
+
+def test_it_shows_nothing_without_the_key(page):
+    page.evaluate("document.querySelector('#forget').click()")
+    page.wait_for("#state", "Locked")
+    page.enter("#key", "wrong")
+    page.wait_for("#refusal", "That key was refused.")
+    assert "onerror" not in page.evaluate("document.body.textContent")
+    page.enter("#key", KEY)
+    page.wait_for("#model", MARKUP)
+
+
+def test_a_prompt_is_answered_and_appears_in_the_waterfall(page):
+    page.enter("#prompt", "Hello")
+    page.wait_for("#timings", "8 tokens")
+    assert page.texts("#content") == [REPLY]
+    page.wait_for("#requests tbody tr:first-child", "stop")
+    assert page.texts("#requests tbody tr:first-child td:nth-child(5)") == ["8"]
+    assert page.evaluate("document.querySelector('#requests i.decode').style.flexGrow > 0")
+    wait_until(lambda: page.texts("#plots .legend .prefill")[0] != "0 computed", "a bar")
+    page.wait_for("#tiles", "42.5 W")
+
+    page.enter("#prompt", "long " * 100)
+    page.wait_for("#failure", "maximum context length is 256")
+    page.wait_for("#requests tbody tr:first-child", "error")
+
+
+def test_a_plot_gives_the_value_under_the_pointer(page):
+    page.emulate(1280, "light")
+    box = page.evaluate("document.querySelector('#plots svg').getBoundingClientRect().toJSON()")
+    page.call("Input.dispatchMouseEvent", type="mouseMoved", x=box["right"] - 1, y=box["top"] + 9)
+    page.wait_for("#plots .times", "at 0 s ago")
+
+
+def test_a_reply_can_be_stopped(page, server):
+    with server.paused("prefill"):
+        page.enter("#prompt", "Never mind")
+        page.wait_for("#requests tbody tr:first-child", "…")
+        page.evaluate("document.querySelector('#stop').click()")
+        page.wait_for("#timings", "Stopped.")
+    page.wait_for("#requests tbody tr:first-child", "cancelled")
+
+
+def test_it_fits_wide_and_narrow_in_light_and_dark(page):
+    grounds = set()
+    for width, scheme in [(1280, "light"), (780, "dark"), (360, "light")]:
+        page.emulate(width, scheme)
+        boxes = "[document.documentElement, ...document.querySelectorAll('.card')]"
+        assert page.evaluate(f"{boxes}.every(box => box.scrollWidth <= box.clientWidth)"), width
+        grounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
+        if folder := os.environ.get("COPPICE_TEST_SCREENSHOTS"):
+            (Path(folder) / f"{width}-{scheme}.png").write_bytes(page.screenshot())
+    assert len(grounds) == 2
+
+
+def test_text_cannot_become_markup(page):
+    with pytest.raises(AssertionError, match="TrustedHTML"):
+        page.evaluate("document.body.innerHTML = '<p>'")
+    page.events.clear()
+
+
+def test_a_restart_and_a_stop_are_shown(page, server):
+    services = server.get("/health").json["services"]
+    os.kill(services[-1]["pid"], signal.SIGKILL)
+    page.wait_for("#services tbody tr:last-child td:nth-child(5)", "1")
+    server.stop()
+    page.wait_for("#state", "No answer")
+    server.start()
+    page.wait_for("#state", "Ready")

@@ -1,0 +1,261 @@
+/* `coppice status`: what the status page shows, for a terminal. */
+#include <math.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "../command.h"
+#include "../flags.h"
+#include "../terminal.h"
+#include "base/memory.h"
+#include "base/options.h"
+#include "client.h"
+
+enum { PLOT_WIDTH = 60, BAR_WIDTH = 20, SHOWN_REQUESTS = 8 };
+
+static const char *const phases[] = {"tokenizing", "waiting", "prefill", "decode"};
+
+static double figure(const json_object *object, const char *key) {
+    return json_number(object, key, NAN);
+}
+
+static void add_cell(Buffer *out, int width, int decimals, double value) {
+    if (isfinite(value))
+        buffer_printf(out, " %*.*f", width, decimals, value);
+    else
+        buffer_printf(out, " %*s", width, "-");
+}
+
+typedef struct {
+    char text[24];
+} Duration;
+
+static Duration duration_of(double seconds) {
+    Duration duration = {"-"};
+    if (seconds >= 2 * 86400)
+        snprintf(duration.text, sizeof duration.text, "%.0f d", floor(seconds / 86400));
+    else if (seconds >= 2 * 3600)
+        snprintf(duration.text, sizeof duration.text, "%.0f h", floor(seconds / 3600));
+    else if (seconds >= 2 * 60)
+        snprintf(duration.text, sizeof duration.text, "%.0f min", floor(seconds / 60));
+    else if (seconds >= 0)
+        snprintf(duration.text, sizeof duration.text, "%.0f s", floor(seconds));
+    return duration;
+}
+
+static void add_heading(Buffer *out, const json_object *status) {
+    buffer_printf(out, "%s on %s, version %s, up %s\n%s\n", json_text(status, "model", "-"),
+                  json_text(status, "backend", "no backend yet"), json_text(status, "version", "-"),
+                  duration_of(figure(status, "uptime_s")).text,
+                  json_text(status, "detail", "The server is ready."));
+}
+
+static void add_service(Buffer *out, const char *role, const json_object *service,
+                        double restarts) {
+    buffer_printf(out, "%-10s %-8s", role, json_text(service, "state", "missing"));
+    add_cell(out, 8, 0, figure(service, "pid"));
+    buffer_printf(out, " %8s", duration_of(figure(service, "uptime_s")).text);
+    add_cell(out, 9, 0, restarts);
+    add_cell(out, 12, 0, figure(service, "resident_bytes") / (1 << 20));
+    add_cell(out, 7, 0, 100 * figure(service, "cpu_load"));
+    add_cell(out, 8, 0, 100 * figure(service, "busy_share"));
+    if (json_text(service, "refused", NULL))
+        buffer_printf(out, "  %s", json_text(service, "refused", ""));
+    buffer_add_byte(out, '\n');
+}
+
+/* A role's restarts stand on its first line. */
+static void add_services(Buffer *out, const json_object *status) {
+    buffer_printf(out, "\n%-10s %-8s %8s %8s %9s %12s %7s %8s\n", "service", "state", "pid", "up",
+                  "restarts", "memory, MiB", "CPU, %", "busy, %");
+    const json_object *services = json_member(status, "services");
+    json_object_object_foreach(json_member(status, "roles"), role, counts) {
+        double restarts = strcmp(role, "gateway") ? figure(counts, "restarts") : NAN;
+        int lines = 0;
+        for (size_t i = 0; i < json_count(services); i++) {
+            const json_object *service = json_object_array_get_idx(services, i);
+            if (strcmp(json_text(service, "role", ""), role) == 0)
+                add_service(out, role, service, lines++ ? NAN : restarts);
+        }
+        while (lines < fmin(json_number(counts, "wanted", 0), MAX_WORKERS))
+            add_service(out, role, NULL, lines++ ? NAN : restarts);
+    }
+}
+
+static void add_figures(Buffer *out, const json_object *status) {
+    static const struct {
+        const char *key, *label;
+        int decimals;
+        double scale;
+        bool needs_sensor;
+    } rows[] = {
+        {"output_tokens_per_s", "output, tok/s", 1, 1, false},
+        {"decode_tokens_per_s", "decode, tok/s", 1, 1, false},
+        {"ttft_ms", "first token, ms", 0, 1, false},
+        {"cache_share", "cache share, %", 1, 100, false},
+        {"tokens_per_round", "tokens per round", 2, 1, false},
+        {"watts", "power, W", 1, 1, true},
+        {"tokens_per_joule", "tokens per joule", 3, 1, true},
+    };
+    buffer_printf(out, "\n%-16s %12s %12s\n", "", "last minute", "overall");
+    for (size_t i = 0; i < COUNT_OF(rows); i++) {
+        if (rows[i].needs_sensor && !json_member(status, "energy"))
+            continue;
+        buffer_printf(out, "%-16s", rows[i].label);
+        add_cell(out, 12, rows[i].decimals,
+                 rows[i].scale * figure(json_member(status, "last_minute"), rows[i].key));
+        add_cell(out, 12, rows[i].decimals,
+                 rows[i].scale * figure(json_member(status, "overall"), rows[i].key));
+        buffer_add_byte(out, '\n');
+    }
+}
+
+/* A character for each second of the last minute. */
+static void add_plot(Buffer *out, const json_object *tokens) {
+    static const char *const levels[] = {"_", "▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"};
+    double values[PLOT_WIDTH], most = 0;
+    size_t count = MIN(json_count(tokens), PLOT_WIDTH), first = json_count(tokens) - count;
+    for (size_t i = 0; i < count; i++) {
+        values[i] = fmax(json_object_get_int(json_object_array_get_idx(tokens, first + i)), 0);
+        most = fmax(most, values[i]);
+    }
+    if (most == 0)
+        return;
+    buffer_printf(out, "%-9s", "output");
+    for (size_t i = 0; i < count; i++)
+        buffer_add_text(out, levels[(int)ceil(values[i] / most * 8)]);
+    buffer_printf(out, " to %.0f/s\n", most);
+}
+
+/* As in "pages    2 leased, 5 cached". */
+static void add_counts(Buffer *out, const char *label, json_object *counts) {
+    if (!json_object_is_type(counts, json_type_object))
+        return;
+    buffer_printf(out, "%-9s", label);
+    const char *separator = "";
+    json_object_object_foreach(counts, name, value) {
+        buffer_printf(out, "%s%.0f ", separator, json_object_get_double(value));
+        for (const char *letter = name; *letter; letter++)
+            buffer_add_byte(out, *letter == '_' ? ' ' : *letter);
+        separator = ", ";
+    }
+    buffer_add_byte(out, '\n');
+}
+
+static double phase_ms(const json_object *request, size_t phase) {
+    return figure(json_member(request, "phase_ms"), phases[phase]);
+}
+
+/* Up to the end of the first `count` phases. */
+static double elapsed_ms(const json_object *request, size_t count) {
+    double ms = 0;
+    for (size_t phase = 0; phase < count; phase++)
+        ms += fmax(phase_ms(request, phase), 0);
+    return ms;
+}
+
+static void add_request(Buffer *out, const json_object *request, double longest_ms) {
+    size_t reached = 1;
+    while (reached < COUNT_OF(phases) && !isnan(phase_ms(request, reached)))
+        reached++;
+    buffer_printf(out, "%7s %-10s", duration_of(figure(request, "age_ms") / 1e3).text,
+                  json_text(request, "outcome", phases[reached - 1]));
+    add_cell(out, 6, 0, figure(request, "prompt_tokens"));
+    add_cell(out, 6, 0, figure(request, "cached_tokens"));
+    add_cell(out, 6, 0, figure(request, "output_tokens"));
+    add_cell(out, 9, 0, reached == COUNT_OF(phases) ? elapsed_ms(request, reached - 1) : NAN);
+    add_cell(out, 9, 0, elapsed_ms(request, reached));
+    buffer_add_byte(out, ' ');
+    for (size_t phase = 0, drawn = 0; phase < reached; phase++)
+        for (; (double)drawn + 0.5 < BAR_WIDTH * elapsed_ms(request, phase + 1) / longest_ms;
+             drawn++)
+            buffer_add_byte(out, ".-=#"[phase]);
+    buffer_add_byte(out, '\n');
+}
+
+static void add_requests(Buffer *out, const json_object *requests) {
+    size_t count = MIN(json_count(requests), SHOWN_REQUESTS);
+    if (!count)
+        return;
+    double longest_ms = 0;
+    for (size_t i = 0; i < count; i++)
+        longest_ms =
+            fmax(longest_ms, elapsed_ms(json_object_array_get_idx(requests, i), COUNT_OF(phases)));
+    buffer_printf(out, "\n%7s %-10s %6s %6s %6s %9s %9s\n", "age", "outcome", "prompt", "cached",
+                  "output", "first, ms", "total, ms");
+    for (size_t i = 0; i < count; i++)
+        add_request(out, json_object_array_get_idx(requests, i), longest_ms);
+    buffer_add_text(out, "(. tokenizing, - waiting, = prefill, # decode)\n");
+}
+
+static void print_status(const json_object *status) {
+    Buffer out = {0};
+    add_heading(&out, status);
+    add_services(&out, status);
+    add_figures(&out, status);
+    buffer_add_byte(&out, '\n');
+    add_plot(&out, json_member(json_member(status, "history"), "output_tokens"));
+    add_counts(&out, "active", json_member(status, "active"));
+    add_counts(&out, "ended", json_member(status, "ended"));
+    static const char *const stores[] = {"pages", "slots", "disk"};
+    for (size_t i = 0; i < COUNT_OF(stores); i++)
+        add_counts(&out, stores[i], json_member(json_member(status, "cache"), stores[i]));
+    add_requests(&out, json_member(status, "requests"));
+    terminal_write(stdout, out.data, out.length);
+    buffer_free(&out);
+}
+
+static bool show(Client *client, Error *error) {
+    json_object *status = client_get_status(client, error);
+    if (!status)
+        return false;
+    print_status(status);
+    bool ready = strcmp(json_text(status, "status", ""), "ok") == 0;
+    json_object_put(status);
+    return ready || error_set(error, "the server is not ready");
+}
+
+/* It goes on through the server's restarts. */
+static void watch(Client *client, int seconds) {
+    while (!*client->config.cancel) {
+        Error error;
+        json_object *status = client_get_status(client, &error);
+        if (*client->config.cancel && !status)
+            return;
+        fputs(terminal_is_smart(stdout) ? "\033[H\033[J" : "\n", stdout);
+        if (status)
+            print_status(status);
+        else
+            terminal_complain("%s", error.text);
+        json_object_put(status);
+        fflush(stdout);
+        if (!*client->config.cancel)
+            sleep((unsigned)seconds);
+    }
+}
+
+Status status_command(int count, char **arguments, Error *error) {
+    ClientConfig config = {0};
+    int seconds = 0;
+    const Flag flags[] = {
+        SERVER_FLAGS(config),
+        {"--watch", "SECONDS", "show it again at this interval, until Ctrl-C", .count = &seconds},
+        {0},
+    };
+    Syntax syntax = {.usage = "coppice status [options]\n\n"
+                              "Shows a running server. It fails unless that is ready.",
+                     .flags = flags};
+    bool helped;
+    if (!flags_parse(&syntax, count, arguments, &helped, error))
+        return STATUS_USAGE;
+    if (helped)
+        return STATUS_OK;
+    if (seconds)
+        config.cancel = terminal_catch_interrupt();
+    Client client;
+    client_init(&client, &config);
+    if (seconds)
+        watch(&client, seconds);
+    bool ok = seconds || show(&client, error);
+    client_close(&client);
+    return ok ? STATUS_OK : STATUS_FAILED;
+}

@@ -1,0 +1,57 @@
+/* Runs a model over a corpus a layer at a time: every sample passes through one layer before the
+ * next is loaded. So the model need not fit in memory. It holds one layer or one embedding table,
+ * and a hidden vector for each token. */
+#pragma once
+
+#include <signal.h>
+
+#include "corpus.h"
+#include "model/recipe.h"
+
+/* Is shown operations before they run. Their inputs are in device memory, as plain floats. `recipe`
+ * is an index in the checkpoint's: of the matrix, or of the one that made the queries. */
+typedef struct {
+    void (*linear)(void *context, int recipe, const LinearOp *op);
+    void (*attention)(void *context, int recipe, const AttentionOp *op);
+    void *context;
+} Watcher;
+
+typedef struct Stage Stage;
+
+typedef struct {
+    Options options;
+    char *path; /* of the checkpoint */
+    Backend *backend;
+    Checkpoint *checkpoint;
+    const Watcher *watcher; /* or NULL */
+    const volatile sig_atomic_t *cancel;
+    float *hidden; /* on the host, [tokens][hidden] */
+    Stage *head;
+} Layerwise;
+
+/* Changes the options to those that round the least. */
+static inline void layerwise_ask_for_exact(Options *options) {
+    options->quant = QUANT_NONE;
+    options->kv_type = KV_F16;
+    options->activations = ACTIVATIONS_F16;
+}
+
+/* Downloads the model if need be, and reads its headers. From then on a stop signal sets `cancel`
+ * and fails the work, instead of ending the process. Close the model either way. */
+bool layerwise_open(Layerwise *model, const Options *options, Error *error);
+void layerwise_close(Layerwise *model);
+
+static inline bool layerwise_was_stopped(const Layerwise *model) {
+    return model->cancel && *model->cancel;
+}
+
+/* Leaves each token's output of the final norm in `hidden`. `task` labels the progress bar. */
+bool layerwise_run(Layerwise *model, const Corpus *corpus, const char *task, Error *error);
+
+/* After layerwise_run(): runs the MTP head, and leaves its outputs in `hidden` instead. */
+bool layerwise_run_mtp(Layerwise *model, const Corpus *corpus, Error *error);
+
+enum { LAYERWISE_LOGIT_ROWS = 64 };
+
+/* Gives `logits` [rows][vocab], on the host, for up to LAYERWISE_LOGIT_ROWS rows of `hidden`. */
+bool layerwise_logits(Layerwise *model, size_t first_row, int rows, float *logits, Error *error);

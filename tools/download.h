@@ -1,7 +1,0 @@
-/* Brings the files that a model needs into the Hugging Face cache. */
-#pragma once
-
-#include "base/error.h"
-
-/* After this, checkpoint_locate(model) succeeds. A folder or a cached model takes no network. */
-bool download_if_missing(const char *model, Error *error);

@@ -1,0 +1,269 @@
+#include "download.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "blob.h"
+#include "checkpoint/gguf_name.h"
+#include "checkpoint/safetensors.h"
+
+/* Everything but the weights. These names are ours, and those of shards are checked, so no other
+ * name from the hub ever becomes a path. */
+static const char *const small_files[] = {
+    "config.json",         "generation_config.json", "hf_quant_config.json",
+    "tokenizer.json",      "tokenizer_config.json",  "special_tokens_map.json",
+    "chat_template.jinja", "chat_template.json",     SAFETENSORS_INDEX,
+};
+
+typedef struct {
+    Hub hub;
+    const HubName *name;
+    char *folder; /* the model's, in the cache */
+} Download;
+
+/* FOLDER/KIND/COMMIT/NAME */
+static char *path_of(const char *folder, const char *kind, const char *commit, const char *name) {
+    return xasprintf("%s/%s/%s/%s", folder, kind, commit, name);
+}
+
+/* Puts a file with that text, or a link to it, at `path` in one step. */
+static bool publish(const char *path, const char *text, bool as_link, Error *error) {
+    char *parent = xasprintf("%.*s", (int)(strrchr(path, '/') - path), path);
+    char *draft = xasprintf("%s.%d.incomplete", path, getpid());
+    bool ok = file_make_folders(parent, 0777, error);
+    if (ok) {
+        unlink(draft);
+        FILE *file = as_link ? NULL : fopen(draft, "wxe");
+        ok = as_link ? symlink(text, draft) == 0 : file && fputs(text, file) >= 0;
+        ok = (!file || fclose(file) == 0) && ok && rename(draft, path) == 0;
+        if (!ok) {
+            error_format(error, "can't write %s: %s", path, strerror(errno));
+            unlink(draft);
+        }
+    }
+    free(draft);
+    free(parent);
+    return ok;
+}
+
+static bool link_blob(const Download *download, const HubFile *file, Error *error) {
+    char *link = path_of(download->folder, "snapshots", download->hub.commit, file->name);
+    Buffer target = {0};
+    for (const char *slash = file->name; (slash = strchr(slash, '/')); slash++)
+        buffer_add_text(&target, "../");
+    buffer_printf(&target, "../../blobs/%s", file->checksum);
+    bool ok = publish(link, target.data, true, error);
+    buffer_free(&target);
+    free(link);
+    return ok;
+}
+
+static bool fetch_file(Download *download, const char *name, const char *label, Error *error) {
+    HubFile file;
+    return hub_describe(&download->hub, name, &file, error) &&
+           blob_fetch(&download->hub, download->folder, &file, label, error) &&
+           link_blob(download, &file, error);
+}
+
+static bool note_absent(const Download *download, const char *name, Error *error) {
+    char *path = path_of(download->folder, ".no_exist", download->hub.commit, name);
+    bool ok = publish(path, "", false, error);
+    free(path);
+    return ok;
+}
+
+static bool check_room(const Download *download, uint64_t bytes, Error *error) {
+    struct statvfs disk;
+    if (statvfs(download->folder, &disk) != 0 || disk.f_blocks == 0)
+        return true;
+    double available = (double)disk.f_bavail * (double)disk.f_frsize;
+    return (double)bytes <= available ||
+           error_set(error,
+                     "the weights need %.1f GB, and the disk of %s has %.1f GB free; "
+                     "HF_HOME moves the cache",
+                     (double)bytes / 1e9, download->folder, available / 1e9);
+}
+
+static bool fetch_weights(Download *download, const Buffer *names, Error *error) {
+    uint64_t missing = 0;
+    int count = 0, number = 0;
+    FOR_EACH_NAME(name, names) {
+        HubFile file;
+        if (!hub_describe(&download->hub, name, &file, error))
+            return false;
+        missing += blob_bytes_missing(download->folder, &file);
+        count++;
+    }
+    bool ok =
+        file_make_folders(download->folder, 0777, error) && check_room(download, missing, error);
+    FOR_EACH_NAME(name, names) {
+        char label[48] = "weights";
+        if (count > 1)
+            snprintf(label, sizeof label, "weights %d/%d", ++number, count);
+        ok = ok && fetch_file(download, name, label, error);
+    }
+    return ok;
+}
+
+/* The weights come last, so that a download which was cut short never passes for a whole one. */
+static bool fetch_safetensors(Download *download, Error *error) {
+    Hub *hub = &download->hub;
+    HubFile file;
+    if (!hub_describe(hub, "config.json", &file, error) ||
+        !hub_describe(hub, "tokenizer.json", &file, error))
+        return false;
+    log_info("downloading %s to %s", hub->model, download->folder);
+    for (size_t i = 0; i < COUNT_OF(small_files); i++) {
+        const char *name = small_files[i];
+        if (!(hub_has_file(hub, name) ? fetch_file(download, name, name, error)
+                                      : note_absent(download, name, error)))
+            return false;
+    }
+    char *index = path_of(download->folder, "snapshots", hub->commit, SAFETENSORS_INDEX);
+    Buffer weights = {0};
+    bool ok = true;
+    if (hub_has_file(hub, SAFETENSORS_INDEX))
+        ok = hub_list_shards(index, hub_has_file(hub, SAFETENSORS_FILE), &weights, error);
+    else
+        names_add(&weights, SAFETENSORS_FILE);
+    ok = ok && fetch_weights(download, &weights, error);
+    buffer_free(&weights);
+    free(index);
+    return ok;
+}
+
+static void add_shards(Buffer *names, const char *first) {
+    for (int number = 1; first && number <= gguf_name_parse(first).count; number++) {
+        char *shard = gguf_shard_path(first, number);
+        names_add(names, shard);
+        free(shard);
+    }
+}
+
+/* The revision may have moved since another type was fetched, which should stay usable. */
+static bool link_cached(const Download *download, const Buffer *names, Error *error) {
+    FOR_EACH_NAME(name, names) {
+        HubFile file;
+        if (hub_describe(&download->hub, name, &file, &(Error){0}) &&
+            blob_is_cached(download->folder, &file) && !link_blob(download, &file, error))
+            return false;
+    }
+    return true;
+}
+
+static bool fetch_chosen_gguf(Download *download, const Buffer *names, Error *error) {
+    const char *model = download->hub.model, *tag = download->name->tag;
+    if (!*tag && gguf_count_models(names) == 0)
+        return error_set(error, "the model '%s' has no safetensors weights and no GGUF file",
+                         model);
+    const char *chosen = gguf_choose(names, tag, error);
+    if (!chosen)
+        return error_wrap(error, "the model '%s'", model);
+    log_info("downloading %s of %s to %s", chosen, model, download->folder);
+    Buffer wanted = {0};
+    add_shards(&wanted, gguf_choose_mtp(names, chosen));
+    add_shards(&wanted, chosen);
+    bool ok = fetch_weights(download, &wanted, error) && link_cached(download, names, error);
+    buffer_free(&wanted);
+    return ok;
+}
+
+static bool fetch_snapshot(Download *download, Error *error) {
+    Hub *hub = &download->hub;
+    if (!*download->name->tag &&
+        (hub_has_file(hub, SAFETENSORS_FILE) || hub_has_file(hub, SAFETENSORS_INDEX)))
+        return fetch_safetensors(download, error);
+    Buffer names = {0};
+    bool ok = hub_list_gguf(hub, &names, error) && fetch_chosen_gguf(download, &names, error);
+    buffer_free(&names);
+    return ok;
+}
+
+/* `commit`, unless NULL, is fetched in place of the revision's newest. The ref moves last. */
+static bool fetch(const HubName *name, const char *commit, Error *error) {
+    Download download = {.name = name, .folder = hub_model_folder(name->repository)};
+    Hub *hub = &download.hub;
+    hub_open(hub, name->repository);
+    char *ref = xasprintf("%s/refs/%s", download.folder, name->revision);
+    bool ok = hub_list(hub, commit ? commit : name->revision, error) &&
+              fetch_snapshot(&download, error) &&
+              (strcmp(name->revision, hub->commit) == 0 || publish(ref, hub->commit, false, error));
+    free(ref);
+    hub_close(hub);
+    free(download.folder);
+    return ok;
+}
+
+/* Whether the cache has the file, or knows that the model has none. */
+static bool is_settled(const char *folder, const char *commit, const char *name) {
+    char *present = path_of(folder, "snapshots", commit, name);
+    char *absent = path_of(folder, ".no_exist", commit, name);
+    bool settled = file_exists(present) || file_exists(absent);
+    free(absent);
+    free(present);
+    return settled;
+}
+
+static json_object *read_cached(const char *folder, const char *commit, const char *name) {
+    char *path = path_of(folder, "snapshots", commit, name);
+    json_object *object = json_read_object(path, &(Error){0});
+    free(path);
+    return object;
+}
+
+/* A model loads without its chat template, its sampling defaults and ModelOpt's list of formats,
+ * but answers worse, and the program that filled the cache may have had no use for them. */
+static bool has_settings(const HubName *name, const char *commit) {
+    char *folder = hub_model_folder(name->repository);
+    json_object *text = read_cached(folder, commit, "tokenizer_config.json");
+    json_object *model = read_cached(folder, commit, "config.json");
+    const char *method = json_text(json_member(model, "quantization_config"), "quant_method", "");
+    bool settled =
+        is_settled(folder, commit, "generation_config.json") &&
+        is_settled(folder, commit, "tokenizer_config.json") &&
+        (json_member(text, "chat_template") || is_settled(folder, commit, "chat_template.jinja")) &&
+        (strcmp(method, "modelopt") != 0 || is_settled(folder, commit, "hf_quant_config.json"));
+    json_object_put(model);
+    json_object_put(text);
+    free(folder);
+    return settled;
+}
+
+/* What the cache has will serve, but the hub may have more that belongs to it. */
+static void complete_cached(const HubName *name, const char *found) {
+    char *commit = hub_cached_commit(name);
+    Error error;
+    if (file_is_folder(found)) {
+        if (commit && !has_settings(name, commit) && !fetch(name, commit, &error))
+            log_warning("serving the cached files, which may lack settings: %s", error.text);
+    } else if (!gguf_fits_exactly(found, name->tag) && !fetch(name, commit, &error)) {
+        log_warning("serving the cached %s: %s", basename(found), error.text);
+    }
+    free(commit);
+}
+
+bool download_if_missing(const char *model, const char *revision, Error *error) {
+    char *found = checkpoint_locate(model, revision, error);
+    bool ok = found != NULL;
+    HubName name;
+    if (file_exists(model)) {
+        if (revision && strcmp(revision, "main") != 0)
+            log_warning("--revision has no effect on a file or a folder");
+    } else if (!hub_parse_name(model, revision, &name, error)) {
+        ok = false;
+    } else if (hub_is_offline()) {
+        ok = ok || error_wrap(error, "HF_HUB_OFFLINE is set");
+    } else if (found) {
+        complete_cached(&name, found);
+    } else {
+        ok = fetch(&name, NULL, error);
+    }
+    free(found);
+    return ok;
+}

@@ -1,0 +1,41 @@
+/* One model on the Hugging Face hub, or on the mirror that HF_ENDPOINT names. */
+#pragma once
+
+#include "../client/http.h"
+#include "base/json.h"
+#include "checkpoint/hub_cache.h"
+
+typedef struct {
+    const char *model;    /* OWNER/NAME */
+    const char *revision; /* as hub_list() was given it */
+    char *endpoint, *token;
+    Http *http;
+    char commit[HUB_COMMIT_DIGITS + 1]; /* after hub_list() */
+    json_object *files;                 /* after hub_list(): a file's name to its entry */
+} Hub;
+
+typedef struct {
+    const char *name;
+    const char *checksum; /* hex: SHA-256 of a large file, git's SHA-1 of a small one */
+    uint64_t size;
+} HubFile;
+
+/* Whether the user has forbidden the network. */
+bool hub_is_offline(void);
+
+void hub_open(Hub *hub, const char *model);
+void hub_close(Hub *hub);
+
+/* Finds the commit of a branch, a tag or a commit, and lists its top folder. */
+bool hub_list(Hub *hub, const char *revision, Error *error);
+
+/* Lists the other folders too, and appends the paths of the GGUF files, if they are plain. */
+bool hub_list_gguf(Hub *hub, Buffer *names, Error *error);
+
+bool hub_has_file(const Hub *hub, const char *name);
+bool hub_describe(const Hub *hub, const char *name, HubFile *file, Error *error);
+
+/* Sends the file's bytes from `offset` on to the sink, or all of them with status 200. *retry says
+ * whether a failure may pass. */
+bool hub_read(Hub *hub, const char *name, uint64_t offset, HttpSink *sink, void *context,
+              bool *retry, Error *error);

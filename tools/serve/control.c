@@ -1,0 +1,132 @@
+#include "control.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "base/memory.h"
+#include "bus/local.h"
+
+enum { MAX_LINE_BYTES = 1024, ORDER_WAIT_MS = 1000 };
+
+static const char socket_name[] = "serve.sock", success[] = "ok";
+
+static bool parse_count(const char *word, Order *order, Error *error) {
+    size_t length = strcspn(word, "=");
+    Role role;
+    if (!word[length])
+        return error_set(error, "'%s': expected ROLE=COUNT, such as decode=2", word);
+    if (!role_parse(word, length, &role, error))
+        return false;
+    if (!role_is_worker(role))
+        return error_set(error, "only prefill and decode can be scaled; a server has one %s",
+                         role_name(role));
+    char *end;
+    long count = strtol(word + length + 1, &end, 10);
+    if (*end || count < 1 || count > MAX_WORKERS)
+        return error_set(error, "'%s': expected a count from 1 to %d", word, MAX_WORKERS);
+    order->workers[role] = (int)count;
+    return true;
+}
+
+static bool parse_role(const char *word, Order *order, Error *error) {
+    Role role;
+    if (!role_parse(word, strlen(word), &role, error))
+        return false;
+    order->restarts[role] = true;
+    return true;
+}
+
+bool order_parse(const char *line, Order *order, Error *error) {
+    *order = (Order){0};
+    if (strlen(line) >= MAX_LINE_BYTES)
+        return error_set(error, "too many arguments");
+    char *words = xstrdup(line), *rest;
+    const char *verb = strtok_r(words, " ", &rest) ?: "", *word = strtok_r(NULL, " ", &rest);
+    bool scales = strcmp(verb, "scale") == 0;
+    bool ok = scales || strcmp(verb, "restart") == 0 ||
+              error_set(error, "this server knows no order '%s'", verb);
+    if (ok && !word)
+        ok = error_set(error, scales ? "give the counts, such as prefill=1 decode=3"
+                                     : "give the role to restart, such as decode");
+    for (; ok && word; word = strtok_r(NULL, " ", &rest))
+        ok = (scales ? parse_count : parse_role)(word, order, error);
+    free(words);
+    return ok;
+}
+
+static bool send_line(int connection, const char *text) {
+    char *line = xasprintf("%s\n", text);
+    bool sent = send(connection, line, strlen(line), MSG_NOSIGNAL) == (ssize_t)strlen(line);
+    free(line);
+    return sent;
+}
+
+static bool receive_line(int connection, int wait_ms, char line[MAX_LINE_BYTES + 1]) {
+    for (size_t length = 0; length <= MAX_LINE_BYTES; length++) {
+        int ready;
+        while ((ready = poll(&(struct pollfd){connection, POLLIN, 0}, 1, wait_ms)) < 0 &&
+               errno == EINTR)
+            continue;
+        if (ready <= 0 || recv(connection, &line[length], 1, 0) != 1)
+            return false;
+        if (line[length] == '\n') {
+            line[length] = '\0';
+            return true;
+        }
+    }
+    return false;
+}
+
+bool control_send(const char *run_dir, const char *line, Error *error) {
+    int connection = local_connect(run_dir, socket_name);
+    if (connection < 0)
+        return error_set(error,
+                         "no `coppice serve` runs the services in %s; start and stop them as they "
+                         "were started, such as with `docker compose up --scale decode=3` or "
+                         "`docker compose restart`",
+                         run_dir);
+    char answer[MAX_LINE_BYTES + 1];
+    bool answered = send_line(connection, line) && receive_line(connection, -1, answer);
+    close(connection);
+    if (!answered)
+        return error_set(error, "the server stopped before it was done");
+    return strcmp(answer, success) == 0 || error_set(error, "%s", answer);
+}
+
+int control_listen(const char *run_dir, Error *error) {
+    return local_listen(run_dir, socket_name, error);
+}
+
+/* Whoever can reach a chosen run folder is not for that the server's owner. */
+static bool is_owner(int client, Error *error) {
+    struct ucred peer;
+    return (getsockopt(client, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) == 0 &&
+            (peer.uid == geteuid() || peer.uid == 0)) ||
+           error_set(error, "the server is another user's");
+}
+
+int control_accept(int listener, Order *order) {
+    for (int client; (client = accept4(listener, NULL, NULL, SOCK_CLOEXEC)) >= 0;) {
+        char line[MAX_LINE_BYTES + 1];
+        Error error = {"no order came"};
+        if (is_owner(client, &error) && receive_line(client, ORDER_WAIT_MS, line) &&
+            order_parse(line, order, &error)) {
+            log_info("asked to %s", line);
+            return client;
+        }
+        control_answer(client, error.text);
+    }
+    return -1;
+}
+
+void control_answer(int client, const char *failure) {
+    send_line(client, failure ?: success);
+    close(client);
+}
+
+bool control_has_left(int client) {
+    return poll(&(struct pollfd){client, POLLRDHUP, 0}, 1, 0) > 0;
+}

@@ -1,0 +1,29 @@
+/* Orders to a running `coppice serve`, over a socket in its run folder. Each is one line of text,
+ * as it was typed, and is answered by "ok" or an error once it has been carried out. */
+#pragma once
+
+#include "base/error.h"
+#include "bus/locks.h"
+
+typedef struct {
+    int workers[_Role_ARRAYSIZE]; /* 0: as many as now */
+    bool restarts[_Role_ARRAYSIZE];
+} Order;
+
+/* "scale prefill=1 decode=3", or "restart decode cache". */
+bool order_parse(const char *line, Order *order, Error *error);
+
+/* Waits for the answer. */
+bool control_send(const char *run_dir, const char *line, Error *error);
+
+/* A non-blocking socket, or -1. */
+int control_listen(const char *run_dir, Error *error);
+
+/* The connection of a client with a valid order, or -1 when none waits. */
+int control_accept(int listener, Order *order);
+
+/* `failure` is NULL for success. It closes the connection. */
+void control_answer(int client, const char *failure);
+
+/* Whether the client has stopped waiting. */
+bool control_has_left(int client);

@@ -1,0 +1,231 @@
+#include "run_dir.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/memory.h"
+#include "base/profile.h"
+#include "base/random.h"
+#include "bus/locks.h"
+
+enum { SOCKET_NAME_ROOM = 20 }; /* for "/NAME.sock" and the NUL */
+enum { MAX_PATH_BYTES = sizeof(((struct sockaddr_un *)0)->sun_path) - SOCKET_NAME_ROOM };
+
+enum { JANITOR_POLL_MS = 20, JANITOR_POLLS = 500 };
+
+#define TEMPORARY_PREFIX "coppice-"
+static const char temporary_name[] = "/" TEMPORARY_PREFIX "XXXXXX";
+
+static const char *temporary_parent(void) {
+    const char *parent = getenv("TMPDIR");
+    bool fits = parent && strlen(parent) + strlen(temporary_name) <= MAX_PATH_BYTES;
+    return fits && file_is_folder(parent) ? parent : "/tmp";
+}
+
+static bool make_temporary(RunDir *dir, Error *error) {
+    const char *parent = temporary_parent();
+    dir->path = xasprintf("%s%s", parent, temporary_name);
+    dir->temporary = dir->created = mkdtemp(dir->path) != NULL;
+    return dir->created || error_set(error,
+                                     "can't make a folder in %s: %s; choose one with "
+                                     "--run-dir",
+                                     parent, strerror(errno));
+}
+
+static bool make_chosen(RunDir *dir, const char *wanted, Error *error) {
+    dir->path = xstrdup(wanted);
+    if (strlen(wanted) > MAX_PATH_BYTES)
+        return error_set(error, "--run-dir is too long to hold sockets: %zu bytes, of at most %d",
+                         strlen(wanted), MAX_PATH_BYTES);
+    dir->created = !file_exists(wanted);
+    return file_make_folders(wanted, 0700, error);
+}
+
+/* Services that were started one by one hold their own locks, but not the folder's. */
+static bool has_listeners(const RunDir *dir) {
+    return locks_has_single(dir->path, ROLE_GATEWAY) || locks_has_single(dir->path, ROLE_CACHE);
+}
+
+static bool has_services(const char *path) {
+    int count;
+    free(locks_list(path, &count));
+    return count > 0;
+}
+
+bool run_dir_open(RunDir *dir, const char *wanted, Error *error) {
+    *dir = (RunDir){.fd = -1};
+    bool ok = wanted ? make_chosen(dir, wanted, error) : make_temporary(dir, error);
+    if (ok && (dir->fd = open(dir->path, O_RDONLY | O_DIRECTORY | O_CLOEXEC)) < 0)
+        ok = error_set(error, "can't open %s: %s", dir->path, strerror(errno));
+    if (ok &&
+        ((flock(dir->fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) || has_listeners(dir)))
+        ok = error_set(error, "another server is running in %s; give each its own --run-dir",
+                       dir->path);
+    if (!ok) {
+        if (dir->fd >= 0)
+            close(dir->fd);
+        free(dir->path);
+    }
+    return ok;
+}
+
+/* Services name their files for a role, with a boot id where it has several processes. */
+static bool has_service_name(const char *name) {
+    static const char *const others[] = {"pools.sock", "pools.lock", "turn.lock", "serve.sock"};
+    size_t stem = strcspn(name, "-.");
+    bool known = role_parse(name, stem, &(Role){0}, &(Error){0});
+    for (size_t i = 0; i < COUNT_OF(others); i++)
+        known |= strcmp(name, others[i]) == 0;
+    return known && (name[stem] != '-' || strspn(name + stem + 1, "0123456789abcdef") == 16);
+}
+
+static bool is_left_by_a_service(const RunDir *dir, const char *name) {
+    const char *suffix = strchr(name, '.');
+    struct stat status;
+    if (fstatat(dir->fd, name, &status, AT_SYMLINK_NOFOLLOW) != 0)
+        return false;
+    if (profile_is_spans_file(name) || strcmp(name, PROFILE_SWITCH_FILE) == 0)
+        return S_ISREG(status.st_mode);
+    if (!suffix || !has_service_name(name))
+        return false;
+    if (strcmp(suffix, ".sock") == 0)
+        return S_ISSOCK(status.st_mode);
+    return strcmp(suffix, ".lock") == 0 && S_ISREG(status.st_mode) &&
+           !locks_is_held(dir->path, name);
+}
+
+static void clear_out(const RunDir *dir) {
+    Buffer names = {0};
+    if (dir->temporary || !has_listeners(dir))
+        file_list_open_folder(dir->fd, &names);
+    FOR_EACH_NAME(name, &names)
+        if (dir->temporary || is_left_by_a_service(dir, name))
+            unlinkat(dir->fd, name, 0);
+    buffer_free(&names);
+    if (dir->created)
+        rmdir(dir->path); /* fails, rightly, if someone has put files there */
+}
+
+/* It keeps nothing open that anybody could be waiting on, and is in no group that they signal. */
+static void be_janitor(RunDir *dir, int lifeline) {
+    setsid();
+    prctl(PR_SET_NAME, "coppice-janitor");
+    dup2(lifeline, STDIN_FILENO);
+    closefrom(STDIN_FILENO + 1);
+    while (read(STDIN_FILENO, &(char){0}, 1) < 0 && errno == EINTR)
+        continue;
+    if (dir->link)
+        unlink(dir->link);
+    for (int i = 0; dir->temporary && i < JANITOR_POLLS && has_services(dir->path); i++)
+        usleep(JANITOR_POLL_MS * 1000);
+    if (dir->temporary && (dir->fd = open(dir->path, O_RDONLY | O_DIRECTORY)) >= 0)
+        clear_out(dir);
+}
+
+static void link_to(RunDir *dir) {
+    char *target = realpath(dir->path, NULL);
+    dir->link = xasprintf("%s/" TEMPORARY_PREFIX "%06x", temporary_parent(),
+                          (unsigned)(random_entropy() >> 40));
+    if (!target || symlink(target, dir->link) != 0) {
+        free(dir->link);
+        dir->link = NULL;
+    }
+    free(target);
+}
+
+void run_dir_publish(RunDir *dir) {
+    if (!dir->temporary)
+        link_to(dir);
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC) != 0)
+        return;
+    dir->janitor = fork();
+    if (dir->janitor == 0) {
+        be_janitor(dir, ends[0]);
+        _exit(0);
+    }
+    close(ends[0]);
+    dir->lifeline = ends[1];
+}
+
+void run_dir_close(RunDir *dir) {
+    if (dir->link)
+        unlink(dir->link);
+    clear_out(dir);
+    if (dir->janitor > 0 && kill(dir->janitor, SIGKILL) == 0)
+        waitpid(dir->janitor, NULL, 0);
+    if (dir->janitor)
+        close(dir->lifeline);
+    close(dir->fd);
+    free(dir->link);
+    free(dir->path);
+}
+
+/* Finding a server */
+
+const char *run_dir_named(const char *flag) {
+    const char *variable = getenv("COPPICE_RUN_DIR");
+    return flag ? flag : variable && *variable ? variable : NULL;
+}
+
+/* Anybody can make a name among the temporary folders, so only our own count. */
+static char *server_behind(const char *parent, const char *name) {
+    char *path = xasprintf("%s/%s", parent, name), *target = NULL;
+    struct stat status;
+    if (strncmp(name, TEMPORARY_PREFIX, strlen(TEMPORARY_PREFIX)) == 0 &&
+        lstat(path, &status) == 0 && status.st_uid == geteuid() && has_services(path))
+        target = realpath(path, NULL);
+    free(path);
+    return target;
+}
+
+Buffer run_dir_list(void) {
+    const char *parent = temporary_parent();
+    Buffer names = {0}, paths = {0};
+    file_list_folder(parent, &names);
+    FOR_EACH_NAME(name, &names) {
+        char *path = server_behind(parent, name);
+        bool is_new = path;
+        FOR_EACH_NAME(known, &paths)
+            is_new = is_new && strcmp(known, path) != 0;
+        if (is_new)
+            names_add(&paths, path);
+        free(path);
+    }
+    buffer_free(&names);
+    return paths;
+}
+
+char *run_dir_find(const char *flag, Error *error) {
+    const char *named = run_dir_named(flag);
+    if (named && has_services(named))
+        return xstrdup(named);
+    if (named) {
+        error_format(error, "no server is running in %s%s", named,
+                     access(named, R_OK | X_OK) && errno == EACCES ? " that you may reach" : "");
+        return NULL;
+    }
+    Buffer paths = run_dir_list(), all = {0};
+    int count = 0;
+    FOR_EACH_NAME(path, &paths)
+        buffer_printf(&all, "%s%s", count++ ? ", " : "", path);
+    char *only = count == 1 ? xstrdup(paths.data) : NULL;
+    if (!all.length)
+        error_format(error, "you have no server running; if one was started service by service or "
+                            "under another TMPDIR, give its --run-dir");
+    else if (!only)
+        error_format(error, "you have several servers running; choose one with --run-dir: %s",
+                     all.data);
+    buffer_free(&all);
+    buffer_free(&paths);
+    return only;
+}
