@@ -1,9 +1,10 @@
 /* The gateway: HTTP on one side, the other four services on the other. */
+#include "base/clock.h"
 #include "bus/service.h"
 #include "openai/openai.h"
 #include "routes.h"
 
-enum { CHECKS_A_TIDYING = 100 };
+enum { CHECKS_A_TIDYING = 100, FLUSH_MS = 2000, FLUSH_POLL_MS = 5 };
 
 typedef struct {
     Service *service;
@@ -11,6 +12,7 @@ typedef struct {
     Roster roster;
     Api api;
     bool has_shown_defaults;
+    bool awaits_flush;
     unsigned checks;
 } Gateway;
 
@@ -54,6 +56,10 @@ static void show_defaults(const Api *api) {
 static void on_message(void *context, const Message *message) {
     Gateway *gateway = context;
     const Roster *roster = &gateway->roster;
+    if (message->envelope->which_body == Envelope_flush_tag) {
+        gateway->awaits_flush = false;
+        return;
+    }
     death_set_requests(&message->envelope->request, message->envelope->request != 0);
     scheduler_receive(gateway->api.scheduler, message);
     death_set_requests(NULL, 0);
@@ -76,6 +82,24 @@ static void on_check(evutil_socket_t fd, short what, void *argument) {
         locks_tidy(run_dir_of(gateway));
     if (gateway->roster.draining && scheduler_is_idle(gateway->api.scheduler))
         service_stop(service);
+}
+
+/* A service loses what it has not read when the gateway's socket closes, and a cache that missed
+ * the last turns would not save them. One that has been dismissed may be as far behind. */
+static void flush_cache(Gateway *gateway) {
+    const Roster *roster = &gateway->roster;
+    const Envelope flush = {.which_body = Envelope_flush_tag};
+    for (int i = 0; i < roster->count; i++)
+        if (roster->members[i].hello.role == ROLE_CACHE && !roster->members[i].refusal)
+            gateway->awaits_flush |=
+                roster_send(roster, roster->members[i].peer, &flush, (Span){0});
+    struct event_base *events = gateway->service->events;
+    double deadline = clock_ms() + FLUSH_MS;
+    while (gateway->awaits_flush && clock_ms() < deadline &&
+           locks_has_single(run_dir_of(gateway), ROLE_CACHE)) {
+        event_base_loopexit(events, &(struct timeval){.tv_usec = FLUSH_POLL_MS * 1000L});
+        event_base_dispatch(events);
+    }
 }
 
 static bool serve(Service *service, const json_object *presets, Error *error) {
@@ -115,6 +139,7 @@ static bool serve(Service *service, const json_object *presets, Error *error) {
     }
 
     http_close(http); /* which cancels any request that came in that turn */
+    flush_cache(&gateway);
     scheduler_free(scheduler);
     routes_close(&gateway.api);
     bus_close(gateway.bus);

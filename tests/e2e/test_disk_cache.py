@@ -7,6 +7,8 @@ import resource
 import shutil
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -80,6 +82,27 @@ def test_a_conversation_is_warm_after_a_stop_with_the_same_bits(serve, random_mo
     with serve(model) as server:
         assert ask(server, longer, cache_salt="tenant") == (longer_cold, saved_length(kind, 450))
     assert "disk cache:" not in server.log
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=lambda stop: stop.name)
+def test_the_last_turn_is_saved_when_the_cache_is_behind_at_a_stop(
+    serve, random_model, kind, folder, stop
+):
+    with serve(random_model(kind)) as server, ThreadPoolExecutor() as pool:
+        (cache,) = server.pids("cache")
+        with server.paused("prefill"):
+            asked = pool.submit(ask, server, PROMPT)
+            wait_until(lambda: server.metric("coppice_pool_pages", state="leased"), "the lease")
+            os.kill(cache, signal.SIGSTOP)
+        asked.result()
+        server.process.send_signal(stop)
+        try:
+            server.process.wait(timeout=0.3)  # time for a gateway that doesn't wait to be gone
+        except subprocess.TimeoutExpired:
+            with suppress(ProcessLookupError):
+                os.kill(cache, signal.SIGCONT)
+        assert server.process.wait(timeout=TIMEOUT) == 0
+    assert len(entries(folder)) == 4 + (kind == "hybrid")
 
 
 def test_an_idle_chat_outlives_a_killed_cache(serve, random_model, folder):
