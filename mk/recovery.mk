@@ -1,23 +1,6 @@
-# make tsan-check   the thread pool's tests under ThreadSanitizer
-
-.PHONY: tsan-check
-
 # Backtraces name functions and lines where the compiler comes with libbacktrace, as GCC does.
 LIBBACKTRACE := $(wildcard $(shell $(CC) -print-file-name=libbacktrace.a))
 ifneq ($(and $(LIBBACKTRACE),$(wildcard $(shell $(CC) -print-file-name=include/backtrace.h))),)
 $(BUILD)/obj/shared/base/backtrace.o: PROJECT_CPPFLAGS += -DHAVE_LIBBACKTRACE
 LIBS += $(LIBBACKTRACE)
 endif
-
-# Compiled in one go from the few files that it needs, which takes seconds.
-TSAN_SOURCES := tests/unit/main.c tests/unit/shared/test_threads.c $(addprefix shared/base/,\
-	buffer.c error.c file.c log.c memory.c threads.c)
-
-$(BUILD)/tests/threads-tsan: $(TSAN_SOURCES) $(wildcard shared/base/*.h)
-	@mkdir -p $(@D)
-	$(CC) -std=c11 -O1 -g -fsanitize=thread -pthread -D_GNU_SOURCE -Ishared -I. \
-		-ffunction-sections -Wl,--gc-sections -o $@ $(TSAN_SOURCES) $(shell $(PKG_CONFIG) --libs check)
-
-# GCC 12's runtime fails at start-up under the address randomisation of recent kernels.
-tsan-check: $(BUILD)/tests/threads-tsan
-	TSAN_OPTIONS=halt_on_error=1 $(shell setarch -R true 2>/dev/null && echo setarch -R) $<

@@ -1,8 +1,8 @@
 # make sanitize-check   tests/e2e under ASan and UBSan; a report from any process fails it
-#
-# TEST_PATHS=FILE runs a part.
+#                       TEST_PATHS=FILE runs a part
+# make tsan-check       the thread pool's tests under ThreadSanitizer
 
-.PHONY: sanitize-check
+.PHONY: sanitize-check tsan-check
 
 SANITIZED := $(BUILD)/sanitize
 
@@ -10,3 +10,16 @@ SANITIZED := $(BUILD)/sanitize
 sanitize-check: venv
 	@mkdir -p $(SANITIZED) && ln -sf -t $(SANITIZED) ../compose ../router
 	$(MAKE) BUILD=$(SANITIZED) SANITIZE=address,undefined PYTHON=$(PYTHON) e2e-tests
+
+# Compiled in one go from the few files that it needs, which takes seconds.
+TSAN_SOURCES := tests/unit/main.c tests/unit/shared/test_threads.c $(addprefix shared/base/,\
+	buffer.c error.c file.c log.c memory.c threads.c)
+
+$(BUILD)/tests/threads-tsan: $(TSAN_SOURCES) $(wildcard shared/base/*.h)
+	@mkdir -p $(@D)
+	$(CC) -std=c11 -O1 -g -fsanitize=thread -pthread -D_GNU_SOURCE -Ishared -I. \
+		-ffunction-sections -Wl,--gc-sections -o $@ $(TSAN_SOURCES) $(shell $(PKG_CONFIG) --libs check)
+
+# GCC 12's runtime fails at start-up under the address randomisation of recent kernels.
+tsan-check: $(BUILD)/tests/threads-tsan
+	TSAN_OPTIONS=halt_on_error=1 $(shell setarch -R true 2>/dev/null && echo setarch -R) $<

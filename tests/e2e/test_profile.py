@@ -175,7 +175,7 @@ def test_perf_names_the_functions_of_one_service(server, tmp_path):
     if not shutil.which("perf") or subprocess.run([*record, "-o", data, "true"]).returncode:
         pytest.skip("perf is missing, or not allowed here")
     data.unlink()
-    (pid,) = [s["pid"] for s in server.get("/health").json["services"] if s["role"] == "decode"]
+    (pid,) = server.pids("decode")
     with subprocess.Popen([*record, "-o", data, "-p", str(pid)]) as perf:
         try:
             wait_until(

@@ -10,6 +10,7 @@ import time
 import gguf
 import numpy as np
 
+from gguf_files import writing
 from small_models import VOCAB
 
 
@@ -20,18 +21,14 @@ def run(*command):
 
 def write_even_importance(path, model):
     """The smallest types are written only with an importance matrix."""
-    writer = gguf.GGUFWriter(path, "")
-    writer.add_type("imatrix")
-    writer.add_array("imatrix.datasets", ["none"])
-    writer.add_uint32("imatrix.chunk_count", 1)
-    writer.add_uint32("imatrix.chunk_size", 1)
-    for tensor in gguf.GGUFReader(model).tensors:
-        writer.add_tensor(f"{tensor.name}.in_sum2", np.ones((1, tensor.shape[0]), np.float32))
-        writer.add_tensor(f"{tensor.name}.counts", np.ones((1, 1), np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    with writing(path, "") as writer:
+        writer.add_type("imatrix")
+        writer.add_array("imatrix.datasets", ["none"])
+        writer.add_uint32("imatrix.chunk_count", 1)
+        writer.add_uint32("imatrix.chunk_size", 1)
+        for tensor in gguf.GGUFReader(model).tensors:
+            writer.add_tensor(f"{tensor.name}.in_sum2", np.ones((1, tensor.shape[0]), np.float32))
+            writer.add_tensor(f"{tensor.name}.counts", np.ones((1, 1), np.float32))
 
 
 def ask(address, path, body=None):

@@ -3,6 +3,7 @@
 import gguf
 import numpy as np
 
+from gguf_files import writing
 from small_models import HYBRID, VOCAB, adds_one
 
 CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -113,18 +114,14 @@ def contents_of(config, tensors):
 
 def save(path, keys, tensors):
     """A tensor is an array of floats, or a pair of a type and its bytes."""
-    writer = gguf.GGUFWriter(path, keys["general.architecture"])
-    adders = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}
-    for key, value in keys.items():
-        if key != "general.architecture":
-            adders.get(type(value), writer.add_string)(key, value)
-    for name, tensor in tensors.items():
-        kind, values = tensor if isinstance(tensor, tuple) else (None, tensor)
-        writer.add_tensor(name, values, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    with writing(path, keys["general.architecture"]) as writer:
+        adders = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}
+        for key, value in keys.items():
+            if key != "general.architecture":
+                adders.get(type(value), writer.add_string)(key, value)
+        for name, tensor in tensors.items():
+            kind, values = tensor if isinstance(tensor, tuple) else (None, tensor)
+            writer.add_tensor(name, values, raw_dtype=kind)
     return path
 
 
