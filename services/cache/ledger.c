@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "base/memory.h"
+#include "bus/bus.h"
 #include "planning.h"
 
 /* A restore that fails removes the entry at fault, and a shorter prefix may then be whole. */
@@ -296,7 +297,7 @@ void ledger_publish(Ledger *ledger, uint64_t request, const Publish *publish, co
 void ledger_abandon(Ledger *ledger, uint32_t keep) {
     for (Claim *claim = TAILQ_FIRST(&ledger->claims), *next; claim; claim = next) {
         next = TAILQ_NEXT(claim, link);
-        if (claim->request >> 32 != keep)
+        if (gateway_of(claim->request) != keep)
             end_claim(ledger, claim);
     }
     grant_waiting(ledger);

@@ -1,6 +1,7 @@
 /* The gateway: HTTP on one side, the other four services on the other. */
 #include "base/clock.h"
 #include "bus/service.h"
+#include "bus/timer.h"
 #include "openai/openai.h"
 #include "routes.h"
 
@@ -118,19 +119,15 @@ static bool serve(Service *service, const json_object *presets, Error *error) {
     roster_init(&gateway.roster, &(Transport){send_message, look, list, note_kill, &gateway},
                 options);
     Scheduler *scheduler = scheduler_new(&gateway.roster);
-    gateway.api = (Api){.options = options,
-                        .roster = &gateway.roster,
-                        .scheduler = scheduler,
-                        .started = time(NULL),
-                        .presets = presets};
+    gateway.api = (Api){
+        .options = options, .roster = &gateway.roster, .scheduler = scheduler, .presets = presets};
     routes_open(&gateway.api, service->events);
     BusConfig config = {service->events, options->run_dir, role_name(ROLE_GATEWAY), on_message,
                         &gateway};
     gateway.bus = bus_listen(&config, error);
     bool ok = gateway.bus;
     if (ok) {
-        struct event *check = event_new(service->events, -1, EV_PERSIST, on_check, &gateway);
-        REQUIRE(check && event_add(check, &(struct timeval){.tv_usec = CHECK_MS * 1000L}) == 0);
+        struct event *check = timer_every(service->events, CHECK_MS, on_check, &gateway);
         service_run(service);
         event_free(check);
         /* One more turn of the loop tells the waiting clients why they get no reply. */

@@ -2,7 +2,6 @@
 
 #include <string.h>
 
-#include "base/clock.h"
 #include "base/memory.h"
 #include "base/random.h"
 #include "base/version.h"
@@ -216,7 +215,7 @@ static Member *admit(Roster *roster, uint64_t peer, const Hello *hello) {
     if (roster->count == MAX_MEMBERS || hello->role > _Role_MAX || !holder_is_alive(&holder))
         return NULL;
     Member *member = &roster->members[roster->count++];
-    *member = (Member){.peer = peer, .hello = *hello, .joined_at = clock_ms()};
+    *member = (Member){.peer = peer, .hello = *hello};
     if (strcmp(hello->version, coppice_version) != 0) {
         member->refusal = "it is of another version";
         log_error("refused the %s service (pid %d): its version is %s, and the gateway's is %s",

@@ -30,7 +30,6 @@ typedef struct {
     Hello hello;
     const char *refusal; /* why it gets no work, or NULL */
     bool has_vocabulary; /* a decode worker needs it for constraints */
-    double joined_at;    /* by clock_ms() */
     bool is_silent;      /* it holds its lock, but its pulse has stopped */
     bool has_abandoned;  /* whatever it held for an earlier gateway */
     Duty duty;

@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/random.h"
+#include "bus/timer.h"
 #include "monitor/reports.h"
 #include "openai/openai.h"
 #include "page/page.h"
@@ -139,7 +140,8 @@ static void submit(const Api *api, Exchange *exchange, const Route *route) {
 
 static void serve_models(const Api *api, Exchange *exchange) {
     Buffer json = {0};
-    openai_write_models(api->options->model, api->roster->model.context, api->started, &json);
+    openai_write_models(api->options->model, api->roster->model.context, api->monitor->started,
+                        &json);
     send_and_free(exchange, 200, &json);
 }
 
@@ -278,9 +280,7 @@ static void on_sampling(evutil_socket_t fd, short what, void *monitor) {
 
 void routes_open(Api *api, struct event_base *events) {
     api->monitor = monitor_new(api->options, api->roster);
-    api->sampling = event_new(events, -1, EV_PERSIST, on_sampling, api->monitor);
-    REQUIRE(api->sampling &&
-            event_add(api->sampling, &(struct timeval){.tv_sec = SAMPLE_MS / 1000}) == 0);
+    api->sampling = timer_every(events, SAMPLE_MS, on_sampling, api->monitor);
 }
 
 void routes_close(Api *api) {

@@ -1,8 +1,6 @@
 /* The routes: each HTTP exchange goes through its dialect to the scheduler, and back. */
 #pragma once
 
-#include <time.h>
-
 #include "http.h"
 #include "monitor/monitor.h"
 #include "scheduler.h"
@@ -11,7 +9,6 @@ typedef struct {
     const Options *options;
     Roster *roster;
     Scheduler *scheduler;
-    time_t started;
     const json_object *presets; /* --request-defaults, or NULL */
 
     /* Private. */

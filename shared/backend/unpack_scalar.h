@@ -1,14 +1,9 @@
-/* unpack.h for one row's blocks as GGUF has them, at any alignment, on the host or in a kernel. */
+/* unpack.h for one row's blocks as GGUF has them, at any alignment, on the host. */
 #pragma once
 
-#include "base/device_code.h"
 #include "base/floats.h"
 
-#ifdef __CUDACC__
-#include <cuda_fp16.h>
-#endif
-
-#define UNPACK static inline HOST_AND_DEVICE
+#define UNPACK static inline
 
 typedef uint32_t BlockWord;
 typedef float BlockReal;
@@ -24,11 +19,7 @@ UNPACK BlockReal block_real(BlockWord x) {
 }
 
 UNPACK BlockReal block_half(BlockWord x) {
-#ifdef __CUDA_ARCH__
-    return __half2float(__ushort_as_half((uint16_t)x));
-#else
     return f16_to_float((uint16_t)x);
-#endif
 }
 
 UNPACK BlockReal block_real_from_bits(BlockWord x) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <math.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 #include <sys/param.h>
@@ -78,4 +79,11 @@ static inline float e4m3_to_float(uint8_t code) {
 static inline float e2m1_to_float(uint8_t code) {
     float magnitude = widen_magnitude(code & 7u, 1, 1);
     return code & 8 ? -magnitude : magnitude;
+}
+
+static inline bool all_finite(const float *values, int count) {
+    uint32_t carries = 0; /* only an exponent of all ones carries into the top bit */
+    for (int i = 0; i < count; i++)
+        carries |= (float_to_bits(values[i]) & 0x7F800000) + 0x00800000;
+    return carries >> 31 == 0;
 }

@@ -156,3 +156,15 @@ void json_put_number(json_object *object, const char *key, double value) {
 void json_put_text(json_object *object, const char *key, const char *text) {
     json_object_object_add(object, key, text ? json_object_new_string(text) : NULL);
 }
+
+json_object *json_put_object(json_object *object, const char *key) {
+    json_object *member = json_object_new_object();
+    json_object_object_add(object, key, member);
+    return member;
+}
+
+json_object *json_put_array(json_object *object, const char *key) {
+    json_object *member = json_object_new_array();
+    json_object_object_add(object, key, member);
+    return member;
+}

@@ -39,3 +39,7 @@ size_t json_count(const json_object *array);
 /* Add a member. It is null for a number that is not finite, or for no text. */
 void json_put_number(json_object *object, const char *key, double value);
 void json_put_text(json_object *object, const char *key, const char *text);
+
+/* Add an empty object or array as a member, and give it. `object` owns it. */
+json_object *json_put_object(json_object *object, const char *key);
+json_object *json_put_array(json_object *object, const char *key);

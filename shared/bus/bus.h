@@ -44,6 +44,11 @@ bool bus_send_failure(Bus *bus, uint64_t peer, uint64_t request, bool bad_reques
 /* Not from inside its own handler. */
 void bus_close(Bus *bus);
 
+/* The high half of a request's number names the gateway that chose it. */
+static inline uint32_t gateway_of(uint64_t request) {
+    return (uint32_t)(request >> 32);
+}
+
 /* The payload as token ids. */
 static inline const int32_t *message_ids(const Message *message, int *count) {
     *count = (int)(message->payload_bytes / sizeof(int32_t));

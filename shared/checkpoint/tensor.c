@@ -51,13 +51,6 @@ bool tensor_read_raw(const Tensor *tensor, uint64_t first, size_t bytes, void *o
            name_tensor(tensor, error);
 }
 
-static bool all_finite(const float *values, int count) {
-    uint32_t carries = 0; /* only an exponent of all ones carries into the top bit */
-    for (int i = 0; i < count; i++)
-        carries |= (float_to_bits(values[i]) & 0x7F800000) + 0x00800000;
-    return carries >> 31 == 0;
-}
-
 bool tensor_read(const Tensor *tensor, size_t first, int count, float *values, Error *error) {
     REQUIRE(tensor->is_float);
     size_t size = format_code_bytes(tensor->format, 1);

@@ -6,6 +6,7 @@
 
 #include "base/version.h"
 #include "bus/descriptors.h"
+#include "bus/timer.h"
 #include "model/device.h"
 #include "worker/probe.h"
 
@@ -109,8 +110,7 @@ bool attach_to_cache(Service *service, Model *model, Tie *tie, Error *error) {
     a.cache = bus_connect(&config, service->boot_id, error);
     if (!a.cache)
         return false;
-    struct event *retry = event_new(service->events, -1, EV_PERSIST, try_to_ask, &a);
-    REQUIRE(retry && event_add(retry, &(struct timeval){.tv_usec = RETRY_MS * 1000L}) == 0);
+    struct event *retry = timer_every(service->events, RETRY_MS, try_to_ask, &a);
     service_run(service);
     event_free(retry);
     bus_close(a.cache);

@@ -17,10 +17,5 @@ typedef struct {
     void (*stop)(void *state);
 } WorkerKind;
 
-/* The high half of a request's number names the gateway that chose it. */
-static inline uint32_t gateway_of(uint64_t request) {
-    return (uint32_t)(request >> 32);
-}
-
 /* Attaches to the cache, joins the gateway and works until stopped. */
 bool worker_run(Service *service, const WorkerKind *kind, Error *error);

@@ -37,11 +37,10 @@ Consumption stretch_end(const Stretch *stretch) {
 json_object *consumption_put(json_object *results, const Consumption *consumption, double tokens) {
     if (isnan(consumption->watts))
         return NULL;
-    json_object *energy = json_object_new_object();
+    json_object *energy = json_put_object(results, "energy");
     json_put_text(energy, "source", consumption->source);
     json_put_number(energy, "watts", consumption->watts);
     json_put_number(energy, "joules", consumption->joules);
     json_put_number(energy, "tokens_per_joule", tokens / consumption->joules);
-    json_object_object_add(results, "energy", energy);
     return energy;
 }

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "bus/timer.h"
 
 enum { WATCH_MS = 50 };
 
@@ -54,9 +55,7 @@ bool tokenizer_link_open(TokenizerLink *link, const Options *options, Error *err
             setenv("COPPICE_REVISION", options->revision ?: "", 1) == 0);
     link->events = event_base_new();
     REQUIRE(link->events);
-    link->watch = event_new(link->events, -1, EV_PERSIST, wake, NULL);
-    REQUIRE(link->watch &&
-            event_add(link->watch, &(struct timeval){.tv_usec = WATCH_MS * 1000L}) == 0);
+    link->watch = timer_every(link->events, WATCH_MS, wake, NULL);
     supervisor_init(&link->supervisor);
 
     BusConfig config = {link->events, link->dir.path, role_name(ROLE_GATEWAY), on_message, link};

@@ -27,20 +27,18 @@ static json_object *list_of(const int64_t *numbers, int count) {
 
 /* The format allows no gaps, so tensors are aligned by putting those of odd sizes last. */
 static void lay_out(Archive *archive, Buffer *out) {
-    json_object *header = json_object_new_object(), *metadata = json_object_new_object();
-    json_put_text(metadata, "format", "pt");
-    json_object_object_add(header, "__metadata__", metadata);
+    json_object *header = json_object_new_object();
+    json_put_text(json_put_object(header, "__metadata__"), "format", "pt");
     int64_t end = 0;
     for (uint64_t unit = WIDEST_ELEMENT; unit > 0; unit /= 2) {
         for (Tensor *t = archive->tensors; t < archive->tensors + archive->count; t++) {
             if (t->bytes % unit != 0 || (unit < WIDEST_ELEMENT && t->bytes % (2 * unit) == 0))
                 continue;
             int64_t range[] = {end, end + (int64_t)t->bytes};
-            json_object *entry = json_object_new_object();
+            json_object *entry = json_put_object(header, t->name);
             json_put_text(entry, "dtype", t->dtype);
             json_object_object_add(entry, "shape", list_of(t->shape, t->rank));
             json_object_object_add(entry, "data_offsets", list_of(range, 2));
-            json_object_object_add(header, t->name, entry);
             t->offset = end;
             end = range[1];
         }

@@ -43,20 +43,14 @@ static bool write_json(const char *folder, const char *name, json_object *root, 
     return ok;
 }
 
-static json_object *add_object(json_object *parent, const char *key) {
-    json_object *child = json_object_new_object();
-    json_object_object_add(parent, key, child);
-    return child;
-}
-
 static void add_producer(json_object *parent) {
-    json_object *producer = add_object(parent, "producer");
+    json_object *producer = json_put_object(parent, "producer");
     json_put_text(producer, "name", "coppice");
     json_put_text(producer, "version", coppice_version);
 }
 
 static void add_scheme(json_object *parent, const char *key, int bits) {
-    json_object *scheme = add_object(parent, key);
+    json_object *scheme = json_put_object(parent, key);
     json_object_object_add(scheme, "dynamic", json_object_new_boolean(false));
     json_object_object_add(scheme, "num_bits", json_object_new_int(bits));
     json_put_text(scheme, "type", "float");
@@ -69,14 +63,12 @@ static const char *algorithm(bool is_calibrated) {
 }
 
 static void describe_in_config(json_object *config, json_object *excluded, bool is_calibrated) {
-    json_object *quantization = add_object(config, "quantization_config");
-    json_object *group = add_object(add_object(quantization, "config_groups"), "group_0");
+    json_object *quantization = json_put_object(config, "quantization_config");
+    json_object *group = json_put_object(json_put_object(quantization, "config_groups"), "group_0");
     if (is_calibrated)
         add_scheme(group, "input_activations", 4);
     add_scheme(group, "weights", 4);
-    json_object *targets = json_object_new_array();
-    json_object_array_add(targets, json_object_new_string("Linear"));
-    json_object_object_add(group, "targets", targets);
+    json_object_array_add(json_put_array(group, "targets"), json_object_new_string("Linear"));
     json_object_object_add(quantization, "ignore", json_object_get(excluded));
     json_put_text(quantization, "quant_algo", algorithm(is_calibrated));
     if (is_calibrated)
@@ -88,7 +80,7 @@ static void describe_in_config(json_object *config, json_object *excluded, bool 
 static json_object *describe_apart(json_object *excluded, bool is_calibrated) {
     json_object *root = json_object_new_object();
     add_producer(root);
-    json_object *quantization = add_object(root, "quantization");
+    json_object *quantization = json_put_object(root, "quantization");
     json_put_text(quantization, "quant_algo", algorithm(is_calibrated));
     json_put_text(quantization, "kv_cache_quant_algo", is_calibrated ? "FP8" : NULL);
     json_object_object_add(quantization, "group_size", json_object_new_int(NVFP4_BLOCK));

@@ -13,6 +13,7 @@
 #include "base/memory.h"
 #include "base/threads.h"
 #include "base/watchdog.h"
+#include "bus/timer.h"
 
 enum { TICK_MS = 100, POLL_MS = 1000 };
 
@@ -226,9 +227,8 @@ Tier *tier_open(struct event_base *events, Ledger *ledger, const Model *model, S
     TAILQ_INIT(&tier->jobs);
     REQUIRE(tier->news_fd >= 0);
     tier->news = event_new(events, tier->news_fd, EV_READ | EV_PERSIST, attend, tier);
-    tier->tick = event_new(events, -1, EV_PERSIST, attend, tier);
-    REQUIRE(tier->news && tier->tick && event_add(tier->news, NULL) == 0 &&
-            event_add(tier->tick, &(struct timeval){.tv_usec = TICK_MS * 1000L}) == 0);
+    REQUIRE(tier->news && event_add(tier->news, NULL) == 0);
+    tier->tick = timer_every(events, TICK_MS, attend, tier);
     REQUIRE(thread_start(&tier->thread, run_thread, tier));
     ledger_use_disk(ledger, &(Disk){match, begin, tier});
     return tier;

@@ -7,18 +7,6 @@
 #include "bus/service.h"
 #include "reports.h"
 
-static json_object *add_object(json_object *parent, const char *key) {
-    json_object *object = json_object_new_object();
-    json_object_object_add(parent, key, object);
-    return object;
-}
-
-static json_object *add_array(json_object *parent, const char *key) {
-    json_object *array = json_object_new_array();
-    json_object_object_add(parent, key, array);
-    return array;
-}
-
 static json_object *append_object(json_object *array) {
     json_object *object = json_object_new_object();
     json_object_array_add(array, object);
@@ -54,7 +42,7 @@ static bool put_health(json_object *document, const Monitor *monitor) {
     json_put_text(document, "backend", *roster->model.backend ? roster->model.backend : NULL);
     if (!ready)
         json_put_text(document, "detail", fault.error.text);
-    json_object *services = add_array(document, "services");
+    json_object *services = json_put_array(document, "services");
     for (int i = 0; i < monitor->process_count; i++) {
         const Process *process = &monitor->processes[i];
         Role role = process->hello.role;
@@ -82,7 +70,7 @@ bool monitor_write_health(Monitor *monitor, Buffer *out) {
 
 static void put_roles(json_object *roles, const Monitor *monitor) {
     for (Role role = 0; role < _Role_ARRAYSIZE; role++) {
-        json_object *row = add_object(roles, role_name(role));
+        json_object *row = json_put_object(roles, role_name(role));
         json_put_number(row, "ready", monitor_ready(monitor, role));
         json_put_number(row, "wanted", monitor_wanted(monitor, role));
         json_put_number(row, "restarts", monitor->roster->restarts[role]);
@@ -106,11 +94,11 @@ static void put_pool(json_object *object, const PoolUse *pool) {
 }
 
 static void put_cache(json_object *object, const CacheVitals *cache, bool has_disk) {
-    put_pool(add_object(object, "pages"), &cache->pages);
-    put_pool(add_object(object, "slots"), &cache->slots);
+    put_pool(json_put_object(object, "pages"), &cache->pages);
+    put_pool(json_put_object(object, "slots"), &cache->slots);
     if (!has_disk)
         return;
-    json_object *disk = add_object(object, "disk");
+    json_object *disk = json_put_object(object, "disk");
     json_put_number(disk, "bytes", (double)cache->disk_bytes);
     json_put_number(disk, "saved_tokens", (double)cache->disk_saved_tokens);
     json_put_number(disk, "restored_tokens", (double)cache->disk_restored_tokens);
@@ -134,7 +122,7 @@ static void put_visit(json_object *row, const Visit *visit, double now) {
     json_put_number(row, "prompt_tokens", visit->usage.prompt_tokens);
     json_put_number(row, "cached_tokens", visit->usage.cached_tokens);
     json_put_number(row, "output_tokens", visit->usage.reply_tokens);
-    json_object *phases = add_object(row, "phase_ms");
+    json_object *phases = json_put_object(row, "phase_ms");
     for (VisitPhase phase = 0; phase < VISIT_PHASES; phase++)
         json_put_number(phases, phase_names[phase],
                         round(100 * visit_phase_ms(visit, phase, now)) / 100);
@@ -160,7 +148,7 @@ static void put_history(json_object *history, const Monitor *monitor) {
     json_put_number(history, "ticks", (double)monitor->sampled);
     json_object *columns[COUNT_OF(keys)];
     for (size_t i = 0; i < COUNT_OF(keys); i++)
-        columns[i] = add_array(history, keys[i]);
+        columns[i] = json_put_array(history, keys[i]);
     for (int ticks = (int)MIN(monitor->sampled, KEPT_SAMPLES) - 1; ticks > 0; ticks--) {
         const Sample *before = monitor_past(monitor, ticks);
         const Sample *after = monitor_past(monitor, ticks - 1);
@@ -189,25 +177,26 @@ void monitor_write_status(Monitor *monitor, Buffer *out) {
     for (int i = 0; i < monitor->process_count; i++)
         put_vitals(json_object_array_get_idx(json_member(document, "services"), (size_t)i),
                    &monitor->processes[i], now.at);
-    put_roles(add_object(document, "roles"), monitor);
+    put_roles(json_put_object(document, "roles"), monitor);
 
-    json_object *active = add_object(document, "active"), *ended = add_object(document, "ended");
+    json_object *active = json_put_object(document, "active"),
+                *ended = json_put_object(document, "ended");
     for (VisitPhase phase = 0; phase < VISIT_PHASES; phase++)
         json_put_number(active, phase_names[phase], tally_running(tally, phase));
     for (Outcome outcome = 0; outcome < OUTCOME_COUNT; outcome++)
         json_put_number(ended, outcome_names[outcome], tally->outcomes[outcome]);
     json_put_number(document, "resumes", monitor->roster->resumes);
-    put_figures(add_object(document, "last_minute"),
+    put_figures(json_put_object(document, "last_minute"),
                 figures_between(monitor_past(monitor, RECENT_SAMPLES), &now));
-    put_figures(add_object(document, "overall"), figures_between(&monitor->first, &now));
+    put_figures(json_put_object(document, "overall"), figures_between(&monitor->first, &now));
 
     const CacheVitals *cache = monitor_cache(monitor);
     if (cache) /* which may have been given the option alone */
-        put_cache(add_object(document, "cache"), cache,
+        put_cache(json_put_object(document, "cache"), cache,
                   monitor->options->disk_cache || cache->disk_bytes || cache->disk_errors);
     if (*now.energy.source)
-        put_energy(add_object(document, "energy"), &now.energy);
-    put_visits(add_array(document, "requests"), tally, now.at);
-    put_history(add_object(document, "history"), monitor);
+        put_energy(json_put_object(document, "energy"), &now.energy);
+    put_visits(json_put_array(document, "requests"), tally, now.at);
+    put_history(json_put_object(document, "history"), monitor);
     write_and_release(document, out);
 }
