@@ -483,8 +483,8 @@ static bool read_sampling(json_object *config, Sampling *sampling, Error *error)
            refuse_unsupported(config, error);
 }
 
-bool model_read_generation(const ModelFiles *model, const BpeVocab *vocabulary,
-                           VocabularyInfo *info, Error *error) {
+bool model_read_generation(const ModelFiles *model, const Vocab *vocabulary, VocabularyInfo *info,
+                           Error *error) {
     json_object *generation = read_file(model, "generation_config.json", error);
     json_object *config = generation ? read_file(model, "config.json", error) : NULL;
     if (!config)

@@ -1,8 +1,8 @@
 /* What a model's files say about text. Errors name the file. */
 #pragma once
 
-#include "bpe/vocabulary.h"
 #include "tokenizer.pb.h"
+#include "tokens/vocabulary.h"
 
 typedef struct {
     Arena *arena;           /* has all that is read */
@@ -31,8 +31,8 @@ bool model_find_template(const ModelFiles *model, const char *name, TemplateSour
 bool model_read_own_template(Arena *arena, const char *path, TemplateSource *out, Error *error);
 
 /* Fills the stop tokens and the sampling defaults. */
-bool model_read_generation(const ModelFiles *model, const BpeVocab *vocabulary,
-                           VocabularyInfo *info, Error *error);
+bool model_read_generation(const ModelFiles *model, const Vocab *vocabulary, VocabularyInfo *info,
+                           Error *error);
 
 /* One that the tokenizer lacks is never sampled, and so left out. */
 bool add_stop_token(VocabularyInfo *info, int32_t id, Error *error);

@@ -28,7 +28,7 @@ static Chat chat_new(Tokenizer *tokenizer, const ChatTemplate *template, json_ob
 /* The special tokens by name, and the tags to hide: control tokens, and those that templates search
  * for. */
 static void index_tokens(Tokenizer *tokenizer, json_object *config) {
-    const BpeVocab *vocabulary = &tokenizer->encoder.vocabulary;
+    const Vocab *vocabulary = &tokenizer->encoder.vocabulary;
     Arena *arena = &tokenizer->model;
     tokenizer->special_tokens = arena_object(arena, NULL);
     for (const char *const *name = special_token_names; *name; name++) {
@@ -146,7 +146,7 @@ const ChatTemplate *tokenizer_tool_template(const Tokenizer *tokenizer) {
 }
 
 void tokenizer_write_table(const Tokenizer *tokenizer, Buffer *out) {
-    const BpeVocab *vocabulary = &tokenizer->encoder.vocabulary;
+    const Vocab *vocabulary = &tokenizer->encoder.vocabulary;
     size_t count = (size_t)vocabulary->count;
     buffer_add(out, vocabulary->offsets, (count + 1) * sizeof(uint32_t));
     char *kinds = memset(buffer_extend(out, count), 0, count);

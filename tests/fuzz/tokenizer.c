@@ -65,7 +65,7 @@ static Tokenizer *load(void) {
 }
 
 /* The ids spell the text, unless normalisation may have changed it. */
-static void require_spelling(const BpeVocab *vocabulary, const EncodedPrompt *prompt) {
+static void require_spelling(const Vocab *vocabulary, const EncodedPrompt *prompt) {
     Buffer spelled = {0};
     for (size_t i = 0; i < prompt->count; i++) {
         REQUIRE(prompt->ids[i] >= 0 && prompt->ids[i] < COUNT);

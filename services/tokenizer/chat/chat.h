@@ -1,8 +1,8 @@
 /* A chat on its way through a template. Its JSON is its arena's. */
 #pragma once
 
-#include "../bpe/encoder.h"
 #include "../jinja/template.h"
+#include "../tokens/encoder.h"
 #include "chat/markup.h"
 
 /* reasoning_effort. Clients use one scale of words, and each template knows only some of them. */

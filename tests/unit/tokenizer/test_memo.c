@@ -1,6 +1,6 @@
 #include <stdio.h>
 
-#include "services/tokenizer/bpe/memo.h"
+#include "services/tokenizer/tokens/memo.h"
 #include "tests/unit/unit.h"
 
 static Text segment(int32_t number) {

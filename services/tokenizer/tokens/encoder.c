@@ -16,7 +16,7 @@ typedef struct {
 } Symbol;
 
 typedef struct {
-    const BpeVocab *vocabulary;
+    const Vocab *vocabulary;
     Symbol *symbols;
     uint64_t *heap; /* rank << 32 | position, least first; entries may be out of date */
     size_t heap_count;
@@ -108,7 +108,7 @@ static bool merge_windows(Merger *merger, const int32_t *units, size_t count, si
 
 /* The tokens that merging begins from, which the caller frees. Like the `tokenizers` library, it
  * skips a byte that has no token. */
-static int32_t *units_of(const BpeVocab *vocabulary, Text word, size_t *count) {
+static int32_t *units_of(const Vocab *vocabulary, Text word, size_t *count) {
     int32_t *units = xmalloc(word.length * sizeof *units);
     *count = 0;
     for (size_t at = 0, end = 0; at < word.length; at = end) {
@@ -125,7 +125,7 @@ static int32_t *units_of(const BpeVocab *vocabulary, Text word, size_t *count) {
     return units;
 }
 
-static void encode_afresh(const BpeVocab *vocabulary, Text word, size_t most, IdList *out) {
+static void encode_afresh(const Vocab *vocabulary, Text word, size_t most, IdList *out) {
     int32_t whole = vocabulary->ignore_merges ? vocabulary_find(vocabulary, word) : -1;
     if (whole >= 0) {
         ids_push(out, whole);

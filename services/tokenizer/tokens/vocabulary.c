@@ -14,12 +14,12 @@ json_object *token_content(json_object *setting) {
                : json_typed(setting, "content", json_type_string);
 }
 
-Text vocabulary_token(const BpeVocab *vocabulary, int32_t id) {
+Text vocabulary_token(const Vocab *vocabulary, int32_t id) {
     const uint32_t *offset = &vocabulary->offsets[id];
     return text_from(vocabulary->bytes + offset[0], offset[1] - offset[0], ORIGIN_TRUSTED);
 }
 
-static int32_t *token_slot(const BpeVocab *vocabulary, Text bytes) {
+static int32_t *token_slot(const Vocab *vocabulary, Text bytes) {
     for (size_t at = XXH3_64bits(bytes.bytes, bytes.length);; at++) {
         int32_t *slot = &vocabulary->token_slots[at & vocabulary->slot_mask];
         if (*slot < 0 || text_equal(vocabulary_token(vocabulary, *slot), bytes))
@@ -27,7 +27,7 @@ static int32_t *token_slot(const BpeVocab *vocabulary, Text bytes) {
     }
 }
 
-static int32_t *merge_slot(const BpeVocab *vocabulary, int32_t left, int32_t right) {
+static int32_t *merge_slot(const Vocab *vocabulary, int32_t left, int32_t right) {
     uint64_t pair = (uint64_t)left << 24 | (uint64_t)right;
     for (size_t at = pair * 0x9E3779B97F4A7C15ULL >> 40;; at++) {
         int32_t *slot = &vocabulary->merge_slots[at & vocabulary->slot_mask];
@@ -37,15 +37,15 @@ static int32_t *merge_slot(const BpeVocab *vocabulary, int32_t left, int32_t rig
     }
 }
 
-int32_t vocabulary_find(const BpeVocab *vocabulary, Text bytes) {
+int32_t vocabulary_find(const Vocab *vocabulary, Text bytes) {
     return *token_slot(vocabulary, bytes);
 }
 
-int32_t vocabulary_merge_rank(const BpeVocab *vocabulary, int32_t left, int32_t right) {
+int32_t vocabulary_merge_rank(const Vocab *vocabulary, int32_t left, int32_t right) {
     return *merge_slot(vocabulary, left, right);
 }
 
-int32_t vocabulary_find_added(const BpeVocab *vocabulary, Text content) {
+int32_t vocabulary_find_added(const Vocab *vocabulary, Text content) {
     for (size_t i = 0; i < vocabulary->added_count; i++)
         if (text_equal(vocabulary->added[i].content, content))
             return vocabulary->added[i].id;
@@ -68,7 +68,7 @@ static int byte_of_character(int32_t character) {
 }
 
 /* The byte of a token such as <0x0A>, or -1. */
-static int fallback_byte(const BpeVocab *vocabulary, Text spelling) {
+static int fallback_byte(const Vocab *vocabulary, Text spelling) {
     bool is_byte = vocabulary->byte_fallback && spelling.length == 6 &&
                    text_starts_with(spelling, text_of("<0x")) &&
                    isxdigit((uint8_t)spelling.bytes[3]) && isxdigit((uint8_t)spelling.bytes[4]) &&
@@ -86,7 +86,7 @@ void add_without_marks(Buffer *out, Text text) {
 
 /* Appends the bytes that a token's spelling stands for. False, adding none, if it has a character
  * that the splitting never leaves. */
-static bool add_spelled_bytes(const BpeVocab *vocabulary, Buffer *out, Text spelling) {
+static bool add_spelled_bytes(const Vocab *vocabulary, Buffer *out, Text spelling) {
     if (vocabulary->byte_fallback) {
         bool has_space = text_has(spelling, " ");
         add_without_marks(out, has_space ? text_of("") : spelling);
@@ -131,7 +131,7 @@ static int64_t id_of(json_object *id) {
     return json_object_is_type(id, json_type_int) ? json_object_get_int64(id) : -1;
 }
 
-static bool count_id(BpeVocab *vocabulary, int64_t id, Text token, Error *error) {
+static bool count_id(Vocab *vocabulary, int64_t id, Text token, Error *error) {
     if (id < 0 || id >= MAX_TOKENS)
         return error_set(error, "the token '%.*s' has no id from 0 to %d", TEXT_SHOWN(token),
                          MAX_TOKENS - 1);
@@ -144,7 +144,7 @@ static bool is_space_or_mark(int32_t character) {
 }
 
 /* A later mention of a token replaces its options, and must not give its id to another. */
-static bool add_token(BpeVocab *vocabulary, Text content, int64_t id, bool special,
+static bool add_token(Vocab *vocabulary, Text content, int64_t id, bool special,
                       json_object *options, Error *error) {
     int32_t known = vocabulary_find_added(vocabulary, content);
     id = known >= 0 ? known : id;
@@ -174,7 +174,7 @@ static bool add_token(BpeVocab *vocabulary, Text content, int64_t id, bool speci
     return true;
 }
 
-static bool add_entry(BpeVocab *vocabulary, json_object *entry, int64_t id, Error *error) {
+static bool add_entry(Vocab *vocabulary, json_object *entry, int64_t id, Error *error) {
     json_object *given = json_typed(entry, "content", json_type_string);
     Text content = text_of_json(given);
     if (!given)
@@ -189,14 +189,14 @@ static bool add_entry(BpeVocab *vocabulary, json_object *entry, int64_t id, Erro
 }
 
 /* As in transformers, an ordinary token that the config names as special becomes an added one. */
-static bool promote(BpeVocab *vocabulary, json_object *setting, json_object *vocab, Error *error) {
+static bool promote(Vocab *vocabulary, json_object *setting, json_object *vocab, Error *error) {
     Text content = text_of_json(token_content(setting));
     json_object *id = content.length ? json_member(vocab, content.bytes) : NULL;
     return !id || vocabulary_find_added(vocabulary, content) >= 0 ||
            add_token(vocabulary, content, id_of(id), true, NULL, error);
 }
 
-static bool load_added(BpeVocab *vocabulary, Arena *arena, json_object *file, json_object *config,
+static bool load_added(Vocab *vocabulary, Arena *arena, json_object *file, json_object *config,
                        Error *error) {
     json_object *listed = json_member(file, "added_tokens"),
                 *by_id = json_member(config, "added_tokens_decoder");
@@ -239,7 +239,7 @@ static bool load_added(BpeVocab *vocabulary, Arena *arena, json_object *file, js
     return ok;
 }
 
-static int32_t *empty_slots(const BpeVocab *vocabulary, Arena *arena) {
+static int32_t *empty_slots(const Vocab *vocabulary, Arena *arena) {
     size_t bytes = (vocabulary->slot_mask + 1) * sizeof(int32_t);
     return memset(arena_take(arena, bytes), 0xFF, bytes);
 }
@@ -250,7 +250,7 @@ typedef struct {
 } TokenSource;
 
 /* Control tokens stay out of the index, and so out of the merges: BPE never yields one. */
-static void store_tokens(BpeVocab *vocabulary, Arena *arena, json_object *vocab) {
+static void store_tokens(Vocab *vocabulary, Arena *arena, json_object *vocab) {
     AUTO_FREE TokenSource *sources = xcalloc((size_t)vocabulary->count, sizeof *sources);
     json_object_object_foreach(vocab, spelling, number) {
         sources[id_of(number)].spelling = spelling;
@@ -301,7 +301,7 @@ static bool merge_halves(json_object *merge, Text *left, Text *right) {
     return left->length && right->length;
 }
 
-static bool load_merge(BpeVocab *vocabulary, json_object *entry, int32_t rank, Buffer *joined) {
+static bool load_merge(Vocab *vocabulary, json_object *entry, int32_t rank, Buffer *joined) {
     Text left, right;
     buffer_truncate(joined, 0);
     if (!merge_halves(entry, &left, &right) || !add_spelled_bytes(vocabulary, joined, left))
@@ -320,7 +320,7 @@ static bool load_merge(BpeVocab *vocabulary, json_object *entry, int32_t rank, B
     return true;
 }
 
-static bool load_merges(BpeVocab *vocabulary, Arena *arena, json_object *merges, Error *error) {
+static bool load_merges(Vocab *vocabulary, Arena *arena, json_object *merges, Error *error) {
     vocabulary->merges = arena_zeroed(arena, json_count(merges), sizeof(Merge));
     vocabulary->merge_slots = empty_slots(vocabulary, arena);
     AUTO(buffer_free) Buffer joined = {0};
@@ -330,12 +330,12 @@ static bool load_merges(BpeVocab *vocabulary, Arena *arena, json_object *merges,
     return true;
 }
 
-bool vocabulary_load(BpeVocab *vocabulary, Arena *arena, json_object *file, json_object *config,
+bool vocabulary_load(Vocab *vocabulary, Arena *arena, json_object *file, json_object *config,
                      Error *error) {
     json_object *model = json_member(file, "model");
     json_object *vocab = json_member(model, "vocab"), *merges = json_member(model, "merges");
-    *vocabulary = (BpeVocab){.ignore_merges = json_flag(model, "ignore_merges", false),
-                             .byte_fallback = json_flag(model, "byte_fallback", false)};
+    *vocabulary = (Vocab){.ignore_merges = json_flag(model, "ignore_merges", false),
+                          .byte_fallback = json_flag(model, "byte_fallback", false)};
     memset(vocabulary->byte_tokens, 0xFF, sizeof vocabulary->byte_tokens);
     if (!check_model(model, error))
         return false;

@@ -40,24 +40,24 @@ typedef struct {
     Merge *merges;                      /* by rank */
     int32_t *merge_slots, *token_slots; /* ranks by pair; ids by bytes, without added tokens */
     size_t slot_mask;
-} BpeVocab;
+} Vocab;
 
 /* Older checkpoints list added tokens in this file. A config holds its object under this key. */
 #define ADDED_TOKENS_FILE "added_tokens.json"
 
 /* `file` is tokenizer.json and `config` tokenizer_config.json. Keeps nothing of either. */
-bool vocabulary_load(BpeVocab *vocabulary, Arena *arena, json_object *file, json_object *config,
+bool vocabulary_load(Vocab *vocabulary, Arena *arena, json_object *file, json_object *config,
                      Error *error);
 
-Text vocabulary_token(const BpeVocab *vocabulary, int32_t id);
+Text vocabulary_token(const Vocab *vocabulary, int32_t id);
 
 /* Appends the text, with a space for each SPACE_MARK. */
 void add_without_marks(Buffer *out, Text text);
 
 /* Each is -1 when there is none. */
-int32_t vocabulary_find(const BpeVocab *vocabulary, Text bytes);
-int32_t vocabulary_find_added(const BpeVocab *vocabulary, Text content);
-int32_t vocabulary_merge_rank(const BpeVocab *vocabulary, int32_t left, int32_t right);
+int32_t vocabulary_find(const Vocab *vocabulary, Text bytes);
+int32_t vocabulary_find_added(const Vocab *vocabulary, Text content);
+int32_t vocabulary_merge_rank(const Vocab *vocabulary, int32_t left, int32_t right);
 
 /* The settings of tokenizer_config.json that name a special token, such as "eos_token". */
 extern const char *const special_token_names[];

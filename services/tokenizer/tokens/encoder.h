@@ -10,7 +10,7 @@
 enum { MAX_PATTERNS = 8 };
 
 typedef struct {
-    BpeVocab vocabulary;
+    Vocab vocabulary;
     uint64_t fresh_bytes; /* of all the text so far that the memo did not have */
 
     /* Private. */
