@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "bus.pb.h"
+#include "image/prompt.h"
 
 /* In a profile, a message is a span with its name in the Envelope, and one of these details. */
 #define SPAN_SENT "sent"
@@ -53,8 +54,18 @@ static inline uint32_t gateway_of(uint64_t request) {
     return (uint32_t)(request >> 32);
 }
 
+/* The bytes of the payload that come before any images. */
+static inline size_t message_body_bytes(const Message *message) {
+    return message->payload_bytes - (size_t)message->envelope->image_bytes;
+}
+
+static inline PromptImages message_images(const Message *message) {
+    return prompt_images_at((const char *)message->payload + message_body_bytes(message),
+                            message->envelope->image_count);
+}
+
 /* The payload as token ids. */
 static inline const int32_t *message_ids(const Message *message, int *count) {
-    *count = (int)(message->payload_bytes / sizeof(int32_t));
+    *count = (int)(message_body_bytes(message) / sizeof(int32_t));
     return message->payload;
 }
