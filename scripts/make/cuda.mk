@@ -49,9 +49,12 @@ SKIPPED_ARCHS := $(strip $(foreach arch,$(CUDA_ARCHS),$(if $(call known_target,$
 NVCC_HOST = $(if $(filter default,$(origin CXX)),,\
 	-ccbin $(firstword $(CXX)) $(addprefix -Xcompiler ,$(wordlist 2,99,$(CXX))))
 
+# -Ofc=max in its place compiles in a third of the time, for a build that is only to be linked.
+NVCC_CODEGEN ?= -Xptxas --warn-on-spills
+
 # No PTX is embedded: a driver would compile it without the FP4 conversion, and nobody would know.
 PROJECT_NVCCFLAGS = -std=c++17 -O2 --threads 0 $(NVCC_HOST) -Xcompiler -fPIC,-fno-exceptions,-Wno-psabi \
-	-Xfatbin -compress-all -Xptxas --warn-on-spills $(if $(WERROR),-Werror all-warnings) \
+	-Xfatbin -compress-all $(NVCC_CODEGEN) $(if $(WERROR),-Werror all-warnings) \
 	$(foreach arch,$(BUILT_ARCHS),-gencode $(GENCODE))
 
 # The slower half of the compiler runs once for each virtual architecture, so targets share one where
