@@ -107,6 +107,7 @@ typedef struct {
         *text_type; /* NULL, or that of the text model, which `type` nests in "text_config" */
     const char *gguf_type; /* GGUF's "general.architecture"; NULL refuses GGUF */
     bool gguf_pairs_rows;  /* its converter interleaves the halves of each query and key head */
+    bool is_encoder;       /* it has no KV cache and no head, and only embeds or reranks */
     bool qk_norm;
     bool has_layer_kinds; /* those that slide have their own heads and RoPE */
 
