@@ -23,6 +23,11 @@ static void launch_op(Backend *self, const Op *op, const Fused *fused) {
     case OP_NORM:
         launch_norm(gpu, &op->norm);
         break;
+    case OP_LAYER_NORM:
+    case OP_GATHER:
+    case OP_ENCODER_ATTENTION:
+        REQUIRE(!"a kernel for this operation");
+        break;
     case OP_GLU:
         launch_glu(gpu, &op->glu);
         break;

@@ -41,6 +41,9 @@ static void begin_span(const Op *op) {
         profile_describe("%d rows, %d of %d", op->top_k.rows, op->top_k.k, op->top_k.limit);
     else if (op->kind == OP_NORM || op->kind == OP_COPY_ROWS)
         profile_describe("%d rows", op->kind == OP_NORM ? op->norm.rows : op->copy_rows.count);
+    else if (op->kind == OP_ENCODER_ATTENTION)
+        profile_describe("%d rows in %d sequences", op->encoder_attention.rows,
+                         op->encoder_attention.sequences);
     else if (op_batch(op))
         profile_describe("%d rows", op_batch(op)->row_count);
 }

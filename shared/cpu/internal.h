@@ -103,6 +103,11 @@ void cpu_experts(Cpu *cpu, const ExpertsOp *op);
 void cpu_attention(Cpu *cpu, const AttentionOp *op);
 void cpu_commit(Cpu *cpu, const CommitOp *op);
 
+/* encoder.c */
+void cpu_layer_norm(Cpu *cpu, const LayerNormOp *op);
+void cpu_gather(Cpu *cpu, const GatherOp *op);
+void cpu_encoder_attention(Cpu *cpu, const EncoderAttentionOp *op);
+
 /* delta.c */
 size_t cpu_tree_state_row_bytes(const StatePool *states);
 void cpu_delta(Cpu *cpu, const DeltaOp *op);

@@ -94,6 +94,13 @@ static void finish_tile(const Kernels *kernels, const LinearOp *op, int tile, Ti
             return;
         kernels->glu(op->glu, (float *)gates, (float *)sums, op->rows * TILE_ROWS, (float *)sums);
     }
+    if (mode_is_gelu(op->mode) && count > 0) {
+        float bias[TILE_ROWS] = {0};
+        if (op->bias)
+            cpu_add_bias(kernels, memcpy(bias, op->bias + column, count * sizeof *bias), op->rows,
+                         sums);
+        kernels->gelu(op->mode, (float *)sums, op->rows * TILE_ROWS);
+    }
     write_tile(kernels, op, sums, column);
 }
 

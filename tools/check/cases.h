@@ -98,6 +98,10 @@ typedef struct {
 
 Case pass_case;
 
+/* encoder.c: layer_norm, gather and encoder_attention */
+
+void check_encoders(Suite *suite);
+
 /* sampling.c: top_k, grow and accept */
 
 void check_sampling(Suite *suite);

@@ -161,7 +161,7 @@ void gemm_case(Harness *harness, const void *argument) {
         bound = 1.2e-2f;
     if (test.narrow) /* the sums are BF16, and an addend may cancel most of a large one */
         bound = op.bias || shape->mode == LINEAR_ADD ? 1.5e-2f : 5e-3f;
-    if (shape->mode == LINEAR_SWIGLU)
+    if (shape->mode == LINEAR_SWIGLU || mode_is_gelu(shape->mode))
         bound *= 3;                 /* a large factor multiplies the error of a small one */
     bool few = width <= GATE_GROUP; /* too few for a row's own mean */
     harness_observe(harness, "output", op.output, few ? 1 : shape->rows, few ? (int)count : width,
@@ -445,7 +445,7 @@ static void check_mixed_formats(Suite *suite) {
 /* The shapes that are compared */
 
 static void check_named(Suite *suite, const char *kind, float scale, GemmShape shape) {
-    static const char *const modes[] = {"store", "add", "swiglu"};
+    static const char *const modes[] = {"store", "add", "swiglu", "gated", "gelu", "tanh gelu"};
     static const char *const inputs[] = {"", " extreme", " exact"};
     if (shape.mode == LINEAR_SWIGLU)
         shape.outputs = ROUND_UP(shape.outputs, 2 * GATE_GROUP);
@@ -542,6 +542,10 @@ static void check_gelu(Suite *suite) {
         test.narrow = narrows_inputs(suite, format, 96, 64, test.shape.rows);
         suite_check(suite, gemm_case, &test, "gelu %s rows=%d", format_name(format),
                     test.shape.rows);
+        for (LinearMode mode = LINEAR_GELU; suite->backend->is_host && mode <= LINEAR_GELU_TANH;
+             mode++)
+            check_linear(suite, (GemmShape){format, mode, test.shape.rows, 75, 96, false, i != 3,
+                                            INPUT_EXACT});
     }
 }
 

@@ -27,6 +27,7 @@
 #pragma once
 
 #include "cpu/kernels/attention.h"
+#include "cpu/kernels/encoder_attention.h"
 #include "cpu/kernels/matmul.h"
 #include "cpu/kernels/rows.h"
 
@@ -37,5 +38,6 @@
         .gate = gate_row, .top_k = top_k_row, .q8_parts = Q8_PARTS, .quantize = quantize,          \
         .matmul = matmul, .write_sums = write_sums, .scatter_sums = scatter_sums,                  \
         .narrow_kv = narrow_kv, .attend = attend, .merge = merge, .convolve = convolve,            \
-        .delta_step = delta_step,                                                                  \
+        .delta_step = delta_step, .layer_norm = layer_norm_row, .gelu = gelu_row,                  \
+        .attend_encoder = attend_encoder,                                                          \
     }

@@ -130,6 +130,21 @@ typedef struct {
     ShortRow rounded[MAX(SEGMENT_PAGES, MAX_HEAD_DIM / PIECE)][MAX_QUERIES];
 } SegmentScratch;
 
+/* One head of one sequence of an EncoderAttentionOp. The pointers are to its first row. */
+typedef struct {
+    const float *input, *rotary;
+    size_t width, dim; /* of all the heads, and of one */
+    int rows;
+    int first_query, queries; /* among those */
+    float *output;            /* of the first query */
+} EncoderHead;
+
+enum { ENCODER_KEYS = 64 }; /* whose scores are held at once */
+
+static inline size_t encoder_scratch_bytes(const EncoderHead *head) {
+    return 2 * ROUND_UP(head->rows, ENCODER_KEYS) * head->dim * sizeof(float);
+}
+
 /* A DeltaNet head's value columns evolve independently. Its state is stored in strips, each of
  * which stays in the L1 cache over a whole chunk. */
 enum { STRIP_COLUMNS = 32, HEAD_STRIPS = DELTA_DIM / STRIP_COLUMNS };
@@ -155,6 +170,8 @@ typedef struct {
     void (*add_scaled)(const float *x, float factor, int count, float *total);
     /* `out` may be either input. */
     void (*glu)(Glu glu, const float *gate, const float *up, int count, float *out);
+    void (*gelu)(LinearMode mode, float *x, int count);
+    void (*layer_norm)(const LayerNormOp *op, int row);
     void (*soft_cap)(float *x, int any_count, float cap);
     /* x *= sigmoid(gate), or silu(gate) */
     void (*gate)(float *x, const float *gate, bool silu, int count);
@@ -174,6 +191,7 @@ typedef struct {
     void (*attend)(const Segment *segment, SegmentScratch *scratch, const PartialSoftmax *out);
     void (*merge)(const PartialSoftmax *into, const PartialSoftmax *next, int queries,
                   int head_dim);
+    void (*attend_encoder)(const EncoderHead *head, void *scratch);
 
     /* out = silu(sum of inputs[tap] * weights[tap]), with weights [CONV_TAPS][count] */
     void (*convolve)(const float *const inputs[CONV_TAPS], const float *weights, int count,

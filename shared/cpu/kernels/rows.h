@@ -17,6 +17,16 @@ INLINE Floats exponential(Floats x) {
     return (Floats)((Ints)(series * two_to_n) & ~underflows);
 }
 
+/* 2^x within 3e-6 relative, for x up to 0. It goes no lower than 2^-100. */
+INLINE Floats two_to_the(Floats x) {
+    static const float terms[] = {0.055906483f, 0.24024099f, 0.69312419f, 1};
+    x = larger(x, splat(-100));
+    Floats shifted = x + ROUNDER, r = x - (shifted - ROUNDER), series = splat(0.0095828754f);
+    EACH(i, COUNT_OF(terms))
+        series = fused(series, r, splat(terms[i]));
+    return (Floats)((Words)series + ((Words)shifted << 23));
+}
+
 INLINE Floats sigmoid(Floats x) {
     return 1.0f / (1.0f + exponential(-x));
 }
@@ -36,6 +46,43 @@ KERNEL void scale_row(const float *x, float factor, const float *weight, int cou
 KERNEL void add_scaled(const float *x, float factor, int count, float *total) {
     for (int i = 0; i < count; i += LANES)
         store(total + i, fused(load(x + i), splat(factor), load(total + i)));
+}
+
+KERNEL void layer_norm_row(const LayerNormOp *op, int row) {
+    const int width = op->width;
+    const float *x = op->input + (size_t)row * width, *weight = op->weight, *bias = op->bias;
+    float *out = op->output + (size_t)row * width;
+    Floats sums[2] = {0}, squares[2] = {0};
+    for (int i = 0; i < width; i += 2 * LANES)
+        EACH(v, 2)
+            sums[v] += load(x + i + v * LANES);
+    Floats mean = splat(lane_sum(sums[0] + sums[1]) / (float)width);
+    for (int i = 0; i < width; i += 2 * LANES) {
+        EACH(v, 2) {
+            Floats centred = load(x + i + v * LANES) - mean;
+            squares[v] = fused(centred, centred, squares[v]);
+        }
+    }
+    float factor = 1 / sqrtf(lane_sum(squares[0] + squares[1]) / (float)width + op->epsilon);
+    for (int i = 0; i < width; i += LANES)
+        store(out + i, fused((load(x + i) - mean) * factor, load(weight + i), load(bias + i)));
+}
+
+/* Either form is max(x, 0) - |x| * tail(|x|), and a minimax polynomial gives the tail's logarithm.
+ * The exact form is within 1e-6, and the other within 6e-6. */
+KERNEL void gelu_row(LinearMode mode, float *values, int count) {
+    static const float forms[2][6] = {
+        {-0.00048372967f, 0.00716357f, -0.052043558f, -0.45973135f, -1.1509226f, -1.0000151f},
+        {-0.0020673022f, 0.0094054048f, -0.049273944f, -0.46304788f, -1.1495231f, -1.0001504f}};
+    Floats terms[6];
+    EACH(j, 6)
+        terms[j] = splat(forms[mode == LINEAR_GELU_TANH][j]);
+    for (int i = 0; i < count; i += LANES) {
+        Floats x = load(values + i), size = (Floats)((Words)x & 0x7FFFFFFF), logarithm = terms[0];
+        EACH(j, 5)
+            logarithm = fused(logarithm, size, terms[j + 1]);
+        store(values + i, fused(-size, two_to_the(logarithm), larger(x, splat(0))));
+    }
 }
 
 /* See glu_of(). */

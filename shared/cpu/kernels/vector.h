@@ -10,6 +10,7 @@
 #define INLINE static inline __attribute__((always_inline)) TARGET
 #define UNROLL _Pragma("GCC unroll 32")
 #define NO_UNROLL _Pragma("GCC unroll 1")
+#define EACH(i, count) UNROLL for (size_t i = 0; i < (size_t)(count); i++)
 
 /* For x86: x is in a register here. It is not loaded again, and a sum is not regrouped. */
 #define IN_REGISTER(x) __asm__ volatile("" : "+v"(x))

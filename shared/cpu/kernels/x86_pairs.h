@@ -4,8 +4,6 @@
 
 #include "cpu/kernels/vector.h"
 
-#define EACH(i, count) UNROLL for (size_t i = 0; i < (count); i++)
-
 /* What follows loads from here afresh. GCC would rather keep, and then spill, what it has read. */
 #define READ_AGAIN(pointer) __asm__ volatile("" : "+r"(pointer))
 
