@@ -30,6 +30,7 @@ FUZZ_PARTS_gguf := $(addprefix shared/checkpoint/,gguf.c gguf_name.c tensor.c) \
 	$(FUZZ_PARTS_tokenizer)
 FUZZ_PARTS_calls := $(wildcard services/gateway/reply/*.c)
 FUZZ_PARTS_schema := $(wildcard shared/grammar/*.c)
+FUZZ_PARTS_image := $(addprefix shared/image/,header.c decode.c resize.c)
 FUZZ_PARTS_request := $(filter-out %/main.c,$(call sources_in,services/gateway))
 
 $(FUZZ)/obj/%.o: %.c $(PROTO_HEADERS)
