@@ -24,9 +24,10 @@ static void launch_op(Backend *self, const Op *op, const Fused *fused) {
         launch_norm(gpu, &op->norm);
         break;
     case OP_LAYER_NORM:
+        launch_layer_norm(gpu, &op->layer_norm);
+        break;
     case OP_GATHER:
-    case OP_ENCODER_ATTENTION:
-        REQUIRE(!"a kernel for this operation");
+        launch_gather(gpu, &op->gather);
         break;
     case OP_GLU:
         launch_glu(gpu, &op->glu);
@@ -58,6 +59,9 @@ static void launch_op(Backend *self, const Op *op, const Fused *fused) {
     case OP_ATTENTION:
         launch_attention(gpu, &op->attention, gemm_input_for(gpu, fused->next),
                          paths_sdpa_for(gpu, &op->attention));
+        break;
+    case OP_ENCODER_ATTENTION:
+        launch_encoder_attention(gpu, &op->encoder_attention);
         break;
     case OP_DELTA:
         launch_delta(gpu, &op->delta, gemm_input_for(gpu, fused->next));

@@ -159,11 +159,14 @@ void launch_finish(Gpu *gpu, const LinearOp *op, const Sums *sums, const Input *
 
 void launch_embed(Gpu *gpu, const EmbedOp *op);
 void launch_norm(Gpu *gpu, const NormOp *op);
+void launch_layer_norm(Gpu *gpu, const LayerNormOp *op);
+void launch_gather(Gpu *gpu, const GatherOp *op);
 void launch_glu(Gpu *gpu, const GluOp *op);
 void launch_soft_cap(Gpu *gpu, const SoftCapOp *op);
 void launch_route(Gpu *gpu, const RouteOp *op);
 void launch_copy_rows(Gpu *gpu, const CopyRowsOp *op);
 void launch_attention(Gpu *gpu, const AttentionOp *op, const Input *next, Sdpa *sdpa /* or NULL */);
+void launch_encoder_attention(Gpu *gpu, const EncoderAttentionOp *op);
 void launch_delta(Gpu *gpu, const DeltaOp *op, const Input *next);
 void launch_commit(Gpu *gpu, const CommitOp *op);
 void launch_advance(Gpu *gpu, const AdvanceOp *op);

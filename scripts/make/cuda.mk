@@ -61,7 +61,7 @@ PROJECT_NVCCFLAGS = -std=c++17 -O2 --threads 0 $(NVCC_HOST) -Xcompiler -fPIC,-fn
 # a file uses nothing that tells them apart. sm_89 adds FP8 conversion, sm_90 griddepcontrol and TMA,
 # and only FP4 conversion needs a Blackwell's own.
 GENCODE = arch=compute_$(arch:87=80),code=sm_$(arch)
-$(patsubst %,$(BUILD)/obj/gpu/kernels/%.o,attention_flash grow sampling transfer): GENCODE = \
+$(patsubst %,$(BUILD)/obj/gpu/kernels/%.o,attention_flash encoder grow sampling transfer): GENCODE = \
 	arch=compute_$(or $(filter 8%,$(arch:87=80)),90),code=sm_$(arch:f=)
 $(BUILD)/obj/gpu/kernels/%_blocks.o: GENCODE = \
 	arch=compute_$(if $(filter 8%,$(arch)),80,90),code=sm_$(arch:f=)

@@ -18,7 +18,7 @@ GATHERING = 1  # more in a tiled GEMM, which finds its next item and tokens in t
 LARGE_TILE = 2  # more again for 96 tokens, whose products leave time for 12
 BOTH_STREAMS = 0.5  # where the loop has TMA's copies and cp.async's, though only one kind runs
 GEMMS = ("gemm", "portable", "decode::tuned_gemm", "decode::general_gemm", "decode::tiled_gemm")
-ON_TENSOR_CORES = ("attention::flash", "delta::prepare", "delta::recur", *GEMMS)
+ON_TENSOR_CORES = ("attention::flash", "encoder_flash", "delta::prepare", "delta::recur", *GEMMS)
 NO_CONVERSION = "no hardware FP4 conversion"
 
 CONVERSION = r"F2FP\.F16\.E2M1"  # of two weights

@@ -91,6 +91,46 @@ static void encoder_attention(Harness *harness, const void *argument) {
                     harness->bounds.f16_attention * MAX(1, shape->size / 4));
 }
 
+/* A layer of BERT, which a backend may fuse in places. */
+static void encoder_layer(Harness *harness, const void *argument) {
+    enum { WIDTH = 64, INNER = 160 };
+    const GemmShape *shape = argument;
+    int rows = shape->rows;
+    float *x = harness_random(harness, (size_t)rows * WIDTH, -1, 1);
+    float *wide = harness_allocate(harness, sizeof(float) * rows * 3 * WIDTH);
+    float *mixed = harness_allocate(harness, sizeof(float) * rows * WIDTH);
+    const int32_t starts[] = {0, 4, rows};
+    EncoderAttentionOp attention = {.input = wide,
+                                    .rows = rows,
+                                    .sequences = 2,
+                                    .max_rows = rows,
+                                    .heads = 2,
+                                    .head_dim = WIDTH / 2,
+                                    .output = mixed};
+    attention.starts = harness_upload(harness, starts, sizeof starts);
+    LayerNormOp norm = {x, .output = x, .rows = rows, .width = WIDTH, .epsilon = 1e-12f};
+    norm.weight = norm.bias = harness_random(harness, WIDTH, 0.5f, 1.5f);
+    const LinearOp gemms[] = {
+        {{.rows = 3 * WIDTH, .columns = WIDTH}, x, .output = wide},
+        {{.rows = WIDTH, .columns = WIDTH}, mixed, .output = x, .mode = LINEAR_ADD},
+        {{.rows = INNER, .columns = WIDTH}, x, .output = wide, .mode = LINEAR_GELU},
+        {{.rows = WIDTH, .columns = INNER}, wide, .output = x, .mode = LINEAR_ADD}};
+    for (size_t i = 0; i < COUNT_OF(gemms); i++) {
+        LinearOp op = gemms[i];
+        op.matrix = harness_matrix(harness, shape->format, op.matrix.rows, op.matrix.columns, 1, 1);
+        op.bias = harness_random(harness, op.matrix.rows, -1, 1);
+        op.rows = rows;
+        harness_add(harness, (Op){OP_LINEAR, .linear = op});
+        if (op.mode == LINEAR_STORE)
+            harness_add(harness, (Op){OP_ENCODER_ATTENTION, .encoder_attention = attention});
+        else if (op.mode == LINEAR_ADD)
+            harness_add(harness, (Op){OP_LAYER_NORM, .layer_norm = norm});
+    }
+    harness_observe(harness, "output", x, rows, WIDTH,
+                    shape->format == FORMAT_Q8 ? 2 * harness->bounds.coded_linear
+                                               : harness->bounds.f16_attention);
+}
+
 void check_encoders(Suite *suite) {
     static const int sizes[][2] = {{1, 32}, {2, 384}, {3, 1152}, {72, 96}, {4, 4608}};
     for (size_t i = 0; i < COUNT_OF(sizes); i++)
@@ -116,4 +156,10 @@ void check_encoders(Suite *suite) {
     for (size_t i = 0; i < COUNT_OF(shapes); i++)
         suite_check(suite, encoder_attention, &shapes[i], "encoder_attention heads=%dx%d first=%d",
                     shapes[i].heads, shapes[i].head_dim, shapes[i].lengths[0]);
+
+    for (int i = 0; i < 4; i++) {
+        GemmShape shape = {i / 2 ? FORMAT_Q8 : FORMAT_F16, .rows = i % 2 ? 67 : 9};
+        suite_check(suite, encoder_layer, &shape, "encoder_layer %s rows=%d",
+                    format_name(shape.format), shape.rows);
+    }
 }

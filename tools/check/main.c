@@ -46,8 +46,7 @@ static bool check_backend(Suite *suite, Backend *backend, const Error *why_not) 
     check_gemms(suite);
     check_experts(suite);
     check_stateful(suite);
-    if (backend->is_host)
-        check_encoders(suite);
+    check_encoders(suite);
     check_sampling(suite);
     backend->close(backend);
     return true;
