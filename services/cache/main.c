@@ -7,6 +7,7 @@
 #include "engine/admission.h"
 #include "engine/budget.h"
 #include "engine/probe.h"
+#include "engine/sizes.h"
 #include "engine/turn.h"
 #include "model/device.h"
 #include "model/load.h"
@@ -31,6 +32,8 @@ static void send_lease(void *context, uint64_t request, const Lease *lease) {
 /* Every id passes here before a worker uses it as an index. */
 static bool check_acquire(const Cache *cache, const Acquire *acquire, const int32_t *ids, int count,
                           Error *error) {
+    if (config_pools(&cache->model.plan.config))
+        return error_set(error, "this model embeds or reranks, and generates no text");
     if (count > acquire->capacity || acquire->capacity > cache->budget.context)
         return error_set(error, "%d tokens, with room for %d, don't fit the context of %d", count,
                          acquire->capacity, cache->budget.context);
@@ -127,6 +130,13 @@ static void log_model(const Cache *cache, const Checkpoint *checkpoint) {
              (double)checkpoint->parameters / 1e9,
              plan_has_mtp(&model->plan) ? " and an MTP head" : "", model->backend->name,
              model->backend->description);
+    const Pipeline *pipeline = &model->plan.config.pipeline;
+    if (pipeline->task != TASK_GENERATE) {
+        log_info("weights %.2f GiB (%s); it %s inputs of up to %d tokens", gib[POOL_WEIGHTS],
+                 format_name(checkpoint->format),
+                 pipeline->task == TASK_EMBED ? "embeds" : "reranks", cache->budget.context);
+        return;
+    }
     log_info("weights %.2f GiB (%s), KV %.2f GiB (%s, %d tokens; context %d), %d slots %.2f GiB",
              gib[POOL_WEIGHTS], format_name(checkpoint->format), gib[POOL_PAGES],
              model->plan.kv_type == KV_FP8 ? "fp8" : "f16", cache->budget.pages * PAGE_TOKENS,
@@ -139,8 +149,10 @@ static bool fill_pools(Cache *cache, Checkpoint *checkpoint, Error *error) {
     Backend *backend = model->backend;
     if (!plan_memory(model, checkpoint, options, &cache->budget, error) ||
         !model_create_pools(model, cache->budget.pages, cache->budget.slots, error) ||
-        !tier_prepare(model, options, error))
+        (cache->budget.pages && !tier_prepare(model, options, error)))
         return false;
+    if (config_pools(&model->plan.config))
+        model->plan.longest_input = cache->budget.context;
     log_model(cache, checkpoint);
     double start = clock_ms();
     if (!checkpoint_load(checkpoint, backend, model->pools[POOL_WEIGHTS].base, options->threads,
@@ -164,6 +176,21 @@ static bool load(Cache *cache, Error *error) {
 
 /* Serving */
 
+static void describe_model(const Cache *cache, ModelInfo *info) {
+    const Model *model = &cache->model;
+    const ModelConfig *config = &model->plan.config;
+    snprintf(info->backend, sizeof info->backend, "%s", model->backend->name);
+    snprintf(info->pci_address, sizeof info->pci_address, "%s", model->backend->gpu.pci_address);
+    info->context = cache->budget.context;
+    info->vocab_size = config->vocab;
+    info->task = config->pipeline.task;
+    if (config_pools(config)) {
+        info->width = pooling_width(config);
+        info->normalized = config->pipeline.normalizes && info->width == config->hidden;
+        info->pool_rows = pooling_pass_rows(&cache->service->options, &model->plan, model->backend);
+    }
+}
+
 static bool serve(Cache *cache, Error *error) {
     Service *service = cache->service;
     admission_publish(service, &cache->model);
@@ -176,15 +203,10 @@ static bool serve(Cache *cache, Error *error) {
                           .reuse = service->options.prefix_cache == SWITCH_ON};
     cache->leases = leases_new(&config, send_lease, cache);
     service->before_hello = note_vitals;
-    ModelInfo *info = &service->hello.model;
     service->hello.has_model = true;
-    snprintf(info->backend, sizeof info->backend, "%s", cache->model.backend->name);
-    snprintf(info->pci_address, sizeof info->pci_address, "%s",
-             cache->model.backend->gpu.pci_address);
-    info->context = cache->budget.context;
-    info->vocab_size = cache->model.plan.config.vocab;
-    bool ok = tier_start(service->events, cache->leases, &cache->model, &service->options,
-                         &cache->tier, error) &&
+    describe_model(cache, &service->hello.model);
+    bool ok = (!cache->budget.pages || tier_start(service->events, cache->leases, &cache->model,
+                                                  &service->options, &cache->tier, error)) &&
               service_join(service, handle, cache, error);
     if (ok)
         service_run(service);

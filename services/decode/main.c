@@ -244,8 +244,9 @@ static void stop(void *state) {
 }
 
 static bool run(Service *service, Error *error) {
-    return worker_run(service, &(WorkerKind){start, handle, has_work, step, abandon, stop, warm_up},
-                      error);
+    return worker_run(
+        service, &(WorkerKind){start, handle, has_work, step, abandon, stop, .warm_up = warm_up},
+        error);
 }
 
 int main(int argc, char **argv) {

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "engine/worker.h"
+#include "pooling.h"
 #include "queue.h"
 
 typedef struct {
@@ -102,7 +103,9 @@ static void stop(void *state) {
 }
 
 static bool run(Service *service, Error *error) {
-    return worker_run(service, &(WorkerKind){start, handle, has_work, step, abandon, .stop = stop},
+    return worker_run(service,
+                      &(WorkerKind){start, handle, has_work, step, abandon, .stop = stop,
+                                    .pooling = &pooling_worker},
                       error);
 }
 

@@ -9,6 +9,7 @@
 
 enum {
     DEFAULT_CONTEXT = 32768,
+    DEFAULT_POOLING_CONTEXT = 8192,
     LEAST_CONTEXT = 4096, /* that is chosen unasked */
     CONTEXT_STEP = 1024,
     WANTED_CONTEXTS = 4,
@@ -69,6 +70,25 @@ static double decode_bytes(const Model *model, const Options *options) {
            draft_vocabs * (double)draft_vocab;
 }
 
+/* One --context serves all the models of a server, so it only lowers a checkpoint's own limit. */
+static int longest_input(const ModelPlan *plan, const Options *options) {
+    const ModelConfig *config = &plan->config;
+    int limit = MIN(config->pipeline.max_tokens ?: INT_MAX, config->max_positions);
+    return plan->longest_input ?: MIN(options->context ?: DEFAULT_POOLING_CONTEXT, limit);
+}
+
+static double page_bytes(const Model *model) {
+    KvPool kv = model_kv(model);
+    return (double)kv_page_bytes(&kv);
+}
+
+/* A pooler's pass, its batch, and its own pages. */
+static double pooling_bytes(const Model *model, const Options *options) {
+    int longest = longest_input(&model->plan, options);
+    return pass_bytes(model, pooling_most_rows(options, &model->plan, model->backend, longest)) +
+           8 * MIB + lease_least_pages(longest) * page_bytes(model);
+}
+
 Footprints budget_footprints(const Model *model, const Options *options) {
     bool on_gpu = !model->backend->is_host, replays = on_gpu && options->cuda_graphs != SWITCH_OFF;
     double context = on_gpu ? CUDA_CONTEXT_BYTES : 16 * MIB;
@@ -77,13 +97,18 @@ Footprints budget_footprints(const Model *model, const Options *options) {
     double padding =
         on_gpu ? MAX_PREFILL_BATCH * 64.0 * (double)delta_channels(&states) * sizeof(float) : 0;
     int chunk_rows = prefill_chunk_rows(options, &model->plan, model->backend);
+    Footprint others = {32 * MIB + 200.0 * model->plan.config.vocab, context};
+    if (config_pools(&model->plan.config))
+        return (Footprints){.prefill = {pooling_bytes(model, options),
+                                        context + library_bytes(model->backend, chunk_rows)},
+                            .others = others};
     return (Footprints){
         .prefill = {pass_bytes(model, chunk_rows) + padding,
                     context + (replays ? MAX_PREFILL_LAUNCHES * GRAPH_LAUNCH_BYTES : 0) +
                         library_bytes(model->backend, chunk_rows)},
         .decode = {decode_bytes(model, options),
                    context + (replays ? MAX_REPLAYED_LAUNCHES * GRAPH_LAUNCH_BYTES : 0)},
-        .others = {32 * MIB + 200.0 * model->plan.config.vocab, context}};
+        .others = others};
 }
 
 static double whole(Footprint footprint) {
@@ -94,11 +119,6 @@ static double private_bytes(const Model *model, const Options *options) {
     Footprints each = budget_footprints(model, options);
     return whole(each.others) + options->prefill_workers * whole(each.prefill) +
            options->decode_workers * whole(each.decode);
-}
-
-static double page_bytes(const Model *model) {
-    KvPool kv = model_kv(model);
-    return (double)kv_page_bytes(&kv);
 }
 
 /* A Jetson's driver keeps memory that was freed, and the kernel counts it as used. So there
@@ -112,14 +132,16 @@ bool budget_needs(const Model *model, const Options *options, size_t free_bytes,
                   Error *error) {
     int trained = model->plan.config.max_positions;
     int context = options->context ? options->context : MIN(trained, DEFAULT_CONTEXT);
+    bool pools = config_pools(&model->plan.config);
+    context = pools ? longest_input(&model->plan, options) : context;
     if (context > trained)
         return error_set(error, "--context %d is more than the model's %d positions", context,
                          trained);
     bool capped = memory_option_holds(model->backend, options->memory, free_bytes);
     *needs = (Needs){.context = context,
                      .weights = (double)model->plan.weight_bytes,
-                     .pages = lease_least_pages(context) * page_bytes(model),
-                     .slots = LEAST_SLOTS * (double)model_states(model).slot_bytes,
+                     .pages = pools ? 0 : lease_least_pages(context) * page_bytes(model),
+                     .slots = pools ? 0 : LEAST_SLOTS * (double)model_states(model).slot_bytes,
                      .processes = private_bytes(model, options),
                      .allowed = (double)(capped ? options->memory : free_bytes),
                      .capped = capped};
@@ -137,6 +159,8 @@ static bool plan_as(Model *model, Checkpoint *checkpoint, const Options *options
 }
 
 static int longest_context(const Model *model, const Needs *needs) {
+    if (config_pools(&model->plan.config))
+        return needs->context;
     double room = needs->allowed - (needs_total(needs) - needs->pages);
     int context = needs->context;
     while (context > LEAST_CONTEXT && lease_least_pages(context) * page_bytes(model) > room)
@@ -210,6 +234,10 @@ bool budget_plan(const Model *model, const Options *options, size_t free_bytes, 
                              ? ". If more is free, say how much with --memory"
                              : "");
 
+    if (config_pools(&model->plan.config)) {
+        *budget = (Budget){.context = needs.context};
+        return true;
+    }
     bool hybrid = model->plan.delta_layers > 0, reuse = options->prefix_cache == SWITCH_ON;
     int streams = options->max_batch * options->decode_workers + options->prefill_workers;
     int pages = lease_least_pages(needs.context), more_pages = (WANTED_CONTEXTS - 1) * pages;

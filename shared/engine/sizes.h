@@ -1,6 +1,8 @@
 /* The sizes of leases and of the workers' passes, which the memory budget also needs. */
 #pragma once
 
+#include <limits.h>
+
 #include "base/memory.h"
 #include "model/model.h"
 
@@ -23,6 +25,29 @@ static inline int prefill_chunk_rows(const Options *options, const ModelPlan *pl
                                      const Backend *backend) {
     int on_host = plan->config.experts ? 512 : 256;
     return options->prefill_chunk ?: backend->is_host ? on_host : 1024;
+}
+
+/* Models that embed or rerank */
+
+enum { MAX_ENCODER_BATCH = 256, MAX_POOLING_DECODER_BATCH = 32 }; /* inputs in a pass */
+
+/* The numbers in a result. */
+static inline int pooling_width(const ModelConfig *config) {
+    const Pipeline *pipeline = &config->pipeline;
+    return pipeline->task == TASK_RERANK ? 1 : MIN(pipeline->dimensions ?: INT_MAX, config->hidden);
+}
+
+/* What is packed into a pass. An encoder's rows cost little, and it pauses between layers. */
+static inline int pooling_pass_rows(const Options *options, const ModelPlan *plan,
+                                    const Backend *backend) {
+    return prefill_chunk_rows(options, plan, backend) * (plan->config.is_encoder ? 2 : 1);
+}
+
+/* The most in a pass: an encoder's longest input is never cut. A reranker looks up two rows. */
+static inline int pooling_most_rows(const Options *options, const ModelPlan *plan,
+                                    const Backend *backend, int longest_input) {
+    return MAX(pooling_pass_rows(options, plan, backend),
+               plan->config.is_encoder ? longest_input : 2);
 }
 
 /* A draft vocabulary: the commonest ids, and a quarter as many of the request's own. */

@@ -241,7 +241,7 @@ static bool prepare(Worker *worker, Error *error) {
     if (!backend->is_host) {
         backend->avoid_paths(backend, avoided);
         tuned_apply(backend);
-        if (!warm_up(worker, error))
+        if (!config_pools(&worker->model.plan.config) && !warm_up(worker, error))
             return false;
     }
     worker->state = worker->kind->start(worker->service, &worker->model, error);
@@ -266,6 +266,8 @@ static bool start_again(Worker *worker, Error *error) {
 
 static bool work(Worker *worker, Error *error) {
     Service *service = worker->service;
+    if (config_pools(&worker->model.plan.config) && !(worker->kind = worker->kind->pooling))
+        return error_set(error, "a model that embeds or reranks needs no decode worker");
     if (!prepare(worker, error))
         return start_again(worker, error);
     worker->turn = turn_open(service->options.run_dir);

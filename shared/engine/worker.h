@@ -4,7 +4,7 @@
 #include "engine/prefiller.h"
 #include "service/service.h"
 
-typedef struct {
+typedef struct WorkerKind {
     /* Makes the worker's state, which the others receive. NULL on failure. */
     void *(*start)(Service *service, const Model *model, Error *error);
     BusHandler *handle;
@@ -18,6 +18,7 @@ typedef struct {
     /* NULL, or before `start` on a GPU: goes on from a scratch prompt that has been prefilled, with
      * the kernels that prefill doesn't use. */
     bool (*warm_up)(const Model *model, const Options *options, const Prompt *prompt, Error *error);
+    const struct WorkerKind *pooling; /* NULL, or what it is for a model that embeds or reranks */
 } WorkerKind;
 
 /* The cache remembers which fast paths fault the GPU, since a fault ends the process that met it.

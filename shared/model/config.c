@@ -132,6 +132,13 @@ bool config_heads(const json_object *json, const char *kv_key, const char *dim_k
     if (!config_count(json, kv_key, usual.kv_heads, c->heads, &out->kv_heads, error) ||
         !config_count(json, dim_key, usual.dim, 1 << 15, &out->dim, error))
         return false;
+    if (c->is_encoder)
+        return (out->kv_heads == c->heads && out->dim * c->heads == c->hidden &&
+                out->dim % 8 == 0 && out->dim <= MAX_ENCODER_HEAD_DIM) ||
+               error_set(error,
+                         "an encoder's heads must share \"hidden_size\" evenly, in multiples of 8 "
+                         "up to %d",
+                         MAX_ENCODER_HEAD_DIM);
     if (out->dim < 64 || out->dim > MAX_HEAD_DIM || __builtin_popcount(out->dim) != 1)
         return error_set(error, "heads of size %d are not supported; 64, 128, 256 and 512 are",
                          out->dim);
@@ -171,6 +178,8 @@ static bool refuse_variants(const json_object *json, const Family *family, Error
     for (size_t i = 0; i < COUNT_OF(flags); i++)
         if (json_flag(json, flags[i], false) && !family_reads(family, flags[i]))
             return error_set(error, "\"%s\" is not supported", flags[i]);
+    if (family->is_encoder)
+        return true;
     if (!json_flag(json, "is_causal", true))
         return error_set(error, "an \"is_causal\" of false is not supported");
     const json_object *by_layer = json_member(json, "per_layer_config");
@@ -238,6 +247,8 @@ bool config_parse(const json_object *root, ModelConfig *config, Error *error) {
         with_defaults((nests ? json_member(root, "text_config") : NULL) ?: root, family);
     *config = (ModelConfig){.family = index,
                             .qk_norm = family->qk_norm,
+                            .is_encoder = family->is_encoder,
+                            .pipeline.task = family->is_encoder ? TASK_EMBED : TASK_GENERATE,
                             .random_weights = json_flag(root, RANDOM_WEIGHTS_KEY, false),
                             .tied_embeddings = json_flag(root, "tie_word_embeddings", false) ||
                                                json_flag(json, "tie_word_embeddings", false)};
@@ -246,13 +257,32 @@ bool config_parse(const json_object *root, ModelConfig *config, Error *error) {
            config_check_types(json, family->keys, error) &&
            read_dimensions(json, family, config, error) && refuse_variants(json, family, error) &&
            (!family->configure || family->configure(json, config, error)) &&
-           config_layer_types(json, config, error) && read_ropes(json, family, config, error);
+           config_layer_types(json, config, error) &&
+           (family->is_encoder || read_ropes(json, family, config, error));
+}
+
+static bool check_pipeline(const ModelConfig *c, Error *error) {
+    const Pipeline *pipeline = &c->pipeline;
+    if (!config_pools(c))
+        return true;
+    if (!family_of(c)->pools)
+        return error_set(
+            error, "embedding or reranking with the model type \"%s\" is not supported", c->type);
+    if (!c->is_encoder && pipeline->pooling != POOLING_LAST)
+        return error_set(error, "a decoder with the pooling mode \"%s\" is not supported",
+                         pooling_name(pipeline->pooling));
+    if (pipeline->reads_logits && c->is_encoder)
+        return error_set(error, "an encoder with LogitScore is not supported");
+    return MAX(pipeline->yes, pipeline->no) < c->vocab ||
+           error_set(error, "the reranker's two tokens must be in its vocabulary of %d", c->vocab);
 }
 
 bool config_read(const char *folder, ModelConfig *config, Error *error) {
     AUTO_FREE char *path = xasprintf("%s/config.json", folder);
     AUTO_PUT json_object *root = json_read_object(path, error);
-    return root && (config_parse(root, config, error) || error_wrap(error, "%s", path));
+    return root && (config_parse(root, config, error) || error_wrap(error, "%s", path)) &&
+           pipeline_read(folder, &config->pipeline, error) &&
+           (check_pipeline(config, error) || error_wrap(error, "%s", folder));
 }
 
 /* GGUF: its metadata is restated as the config.json that it came from, so that one reader checks
@@ -316,6 +346,11 @@ static bool refuse_gguf_variants(const GgufKeys *keys, Error *error) {
     if (causal &&
         !(json_object_is_type(causal, json_type_boolean) && json_object_get_boolean(causal)))
         return error_set(error, "\"%s.attention.causal\" must be true", keys->architecture);
+    if (number_of(keys, "pooling_type", 0) != 0)
+        return error_set(error,
+                         "GGUF files that embed or rerank (\"%s.pooling_type\") are not supported; "
+                         "give the safetensors checkpoint",
+                         keys->architecture);
     for (size_t i = 0; i < COUNT_OF(variants); i++) {
         const char *key = variants[i].key;
         if (value_of(keys, key) && number_of(keys, key, NAN) != variants[i].plain &&

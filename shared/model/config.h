@@ -1,6 +1,7 @@
 /* A model's dimensions and flags, from config.json or from a GGUF file's metadata. */
 #pragma once
 
+#include "model/pipeline.h"
 #include "model/rope.h"
 
 enum { MAX_LAYERS = 128, MAX_CONSTANTS = 8 };
@@ -34,7 +35,19 @@ typedef struct {
     Glu glu;                        /* of MLPs and experts */
     float logit_cap;                /* 0, or see SoftCapOp */
     float constants[MAX_CONSTANTS]; /* that only the family's own file gives a meaning */
+
+    Pipeline pipeline;
+    bool is_encoder;
+    /* Of an encoder */
+    LinearMode gelu;
+    int token_types;
+    int first_position; /* rows of its table before that of the first token: see bert.c */
 } ModelConfig;
+
+/* Whether it embeds or reranks. */
+static inline bool config_pools(const ModelConfig *config) {
+    return config->pipeline.task != TASK_GENERATE;
+}
 
 static inline HeadShape config_head_shape(const ModelConfig *config, bool is_sliding) {
     return is_sliding ? config->sliding_heads : (HeadShape){config->kv_heads, config->head_dim};

@@ -44,7 +44,7 @@ float planner_factor(Planner *planner, const TensorRow *row);
 /* Finds and checks each tensor, and gives each weight a format and a place. */
 void planner_add(Planner *planner, const TensorRow *rows);
 
-/* The network's layers, under "layers.N." and "blk.N.". */
+/* The network's layers, under "layers.N." or its `layer_prefix`, and "blk.N.". */
 void planner_add_layers(Planner *planner, int count);
 
 /* Passes */
@@ -59,6 +59,7 @@ typedef struct {
     const Network *network; /* likewise */
     const float *previous;  /* a drafter's other input; see forward_mtp() */
     const int32_t *gather;
+    const PackedTexts *texts; /* of an encoder */
 } Pass;
 
 /* NULL if the model lacks it. */
@@ -68,6 +69,10 @@ const float *pass_array(const Pass *pass, Weight weight);
  * hidden vectors, and its output is contiguous. */
 void pass_norm(const Pass *pass, Weight weight, NormOp op);
 void pass_linear(const Pass *pass, Weight weight, LinearOp op);
+
+/* Of `op` it reads the input, the norm and the output, in which the layer's queries, keys and
+ * values lie side by side. */
+void pass_qkv(const Pass *pass, const LayerPlan *layer, LinearOp op);
 
 /* output = scale * table[token], and the same for the residual and the embedding. */
 void pass_look_up(const Pass *pass, Weight table, float scale, float *output);
@@ -99,6 +104,7 @@ typedef struct {
     LayerTensors *layer_tensors;     /* for planner_add_layers() */
     void (*input)(const Pass *pass); /* fills the residual; NULL for the plain embedding */
     void (*layer)(const Pass *pass, const LayerPlan *layer);
+    const char *layer_prefix; /* NULL for "layers." */
 } NetworkType;
 
 typedef struct {
@@ -107,7 +113,8 @@ typedef struct {
         *text_type; /* NULL, or that of the text model, which `type` nests in "text_config" */
     const char *gguf_type; /* GGUF's "general.architecture"; NULL refuses GGUF */
     bool gguf_pairs_rows;  /* its converter interleaves the halves of each query and key head */
-    bool is_encoder;       /* it has no KV cache and no head, and only embeds or reranks */
+    bool pools;            /* its tensor tables serve a checkpoint that embeds or reranks */
+    bool is_encoder;       /* see encoder.h; it does nothing else */
     bool qk_norm;
     bool has_layer_kinds; /* those that slide have their own heads and RoPE */
 

@@ -180,18 +180,25 @@ void pass_linear(const Pass *p, Weight weight, LinearOp op) {
     ops_add(p->ops, (Op){OP_LINEAR, .linear = op});
 }
 
-/* projected = qkv_proj(norm(residual)). Its parts, if it has several, lie side by side. */
-static void project(const Pass *p, const LayerPlan *layer) {
-    const Forward *f = p->forward;
-    const float *bias = data_of(f, layer->qkv_bias);
+void pass_qkv(const Pass *p, const LayerPlan *layer, LinearOp op) {
+    const float *bias = pass_array(p, layer->qkv_bias);
     int width = plan_whole(layer->qkv_proj).rows;
     for (int part = 0, at = 0; at < width; at += layer->qkv_proj[part++].rows)
         pass_linear(p, layer->qkv_proj[part],
-                    (LinearOp){.input = f->residual,
-                               .norm = data_of(f, layer->input_norm),
+                    (LinearOp){.input = op.input,
+                               .norm = op.norm,
                                .bias = bias ? bias + at : NULL,
-                               .output = f->projected + at,
+                               .output = op.output + at,
                                .output_stride = layer->qkv_proj[1].rows ? width : 0});
+}
+
+/* projected = qkv_proj(norm(residual)) */
+static void project(const Pass *p, const LayerPlan *layer) {
+    const Forward *f = p->forward;
+    pass_qkv(p, layer,
+             (LinearOp){.input = f->residual,
+                        .norm = data_of(f, layer->input_norm),
+                        .output = f->projected});
 }
 
 /* With no `output` it only stores keys and values. */
@@ -369,6 +376,30 @@ static void add_network(Pass p, NetworkIndex index, const Batch *batch, float *h
 
 void forward_target(const Forward *f, OpList *ops, const Batch *batch, float *hidden) {
     add_network(begin(f, ops, batch->row_count), NETWORK_TARGET, batch, hidden);
+}
+
+void forward_encoder(const Forward *f, OpList *ops, const Batch *batch, const PackedTexts *texts,
+                     int first, int end) {
+    Pass p = begin(f, ops, batch->row_count);
+    const NetworkType *type = &family_of(p.config)->networks[NETWORK_TARGET];
+    p.batch = batch;
+    p.texts = texts;
+    if (first == 0)
+        type->input(&p);
+    for (int i = first; i < end; i++)
+        type->layer(&p, &f->model->plan.layers[i]);
+}
+
+const float *forward_pooler(const Forward *f, OpList *ops, const float *pooled, int rows) {
+    const EncoderPlan *e = &f->model->plan.encoder;
+    if (!e->pooler.rows)
+        return pooled;
+    Pass p = begin(f, ops, rows);
+    pass_linear(
+        &p, e->pooler,
+        (LinearOp){.input = pooled, .bias = data_of(f, e->pooler_bias), .output = f->mixed});
+    ops_add(ops, (Op){OP_SOFT_CAP, .soft_cap = {f->mixed, rows, e->pooler.rows, 1}}); /* tanh */
+    return f->mixed;
 }
 
 void forward_mtp(const Forward *f, OpList *ops, const Batch *batch, const float *previous,

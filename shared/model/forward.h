@@ -37,6 +37,21 @@ void forward_check_attention(const Forward *f);
 /* Runs the model. `hidden` [rows][hidden] receives the output of the final norm. */
 void forward_target(const Forward *forward, OpList *ops, const Batch *batch, float *hidden);
 
+/* The texts of an encoder's batch, one for each sequence. */
+typedef struct {
+    const int32_t *starts;                  /* see EncoderAttentionOp */
+    const int32_t *positions, *token_types; /* for each row, a row of the table */
+} PackedTexts;
+
+/* Runs an encoder's layers [first, end), from the tokens or from where it left off. The residual
+ * holds their output. */
+void forward_encoder(const Forward *forward, OpList *ops, const Batch *batch,
+                     const PackedTexts *texts, int first, int end);
+
+/* Gives what the head reads: `pooled` [rows][hidden] itself, or after a classifier's first layer.
+ */
+const float *forward_pooler(const Forward *forward, OpList *ops, const float *pooled, int rows);
+
 /* Runs the MTP head. Row r pairs its token with previous[gather[r]], the hidden vector of the token
  * before it, and is stored at its own token's position: so a page depends only on its own tokens,
  * and position 0 is never attended to. With no `hidden` it only stores keys and values. */

@@ -41,7 +41,7 @@ enum {
     OWN_MATRICES = 2,
     OWN_ARRAYS = 7,
     LAYER_MATRICES = 3 * MAX_PARTS + OWN_MATRICES + 5,
-    LAYER_WEIGHTS = LAYER_MATRICES + OWN_ARRAYS + 17,
+    LAYER_WEIGHTS = LAYER_MATRICES + OWN_ARRAYS + 21,
 };
 
 /* Only the family's own file gives a meaning to `output_scale` and to the `own_` weights. */
@@ -69,6 +69,7 @@ typedef struct {
             Weight qkv_bias, q_norm, k_norm, v_norm, sinks; /* attention */
             Weight conv, decay, dt_bias, delta_norm;        /* DeltaNet */
             Weight router_bias, expert_scales, experts_in_bias[2], experts_out_bias;
+            Weight input_norm_bias, mlp_norm_bias, mlp_in_bias, mlp_out_bias; /* encoders */
             Weight own_arrays[OWN_ARRAYS];
         };
     };
@@ -91,6 +92,12 @@ typedef struct {
     Weight norm; /* after the last layer */
 } Network;
 
+/* What an encoder has outside its layers, beside the plan's embedding. */
+typedef struct {
+    Weight positions, token_types, norm, norm_bias; /* which make its input */
+    Weight pooler, pooler_bias, head_bias;          /* of a classifier, whose head has one row */
+} EncoderPlan;
+
 enum { MAX_PLAN_LAYERS = MAX_LAYERS + 1 };
 
 typedef struct {
@@ -98,6 +105,7 @@ typedef struct {
     Weight embedding, head;
     Weight frequencies; /* [2][MAX_HEAD_DIM / 2], by `is_sliding` */
     Network networks[NETWORK_COUNT];
+    EncoderPlan encoder;
     LayerPlan layers[MAX_PLAN_LAYERS]; /* of each network in turn; their KV is in that order too */
     int layer_count;
     /* Of the target. The first two count those that store KV, without a window and with one. */
@@ -106,6 +114,7 @@ typedef struct {
     int ordered_columns; /* the most that a matrix with act-order has */
     KvType kv_type;
     uint64_t weight_bytes;
+    int longest_input; /* of a model that pools, once the cache has seen what fits */
 } ModelPlan;
 
 static inline bool plan_has_mtp(const ModelPlan *plan) {

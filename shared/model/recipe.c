@@ -398,11 +398,13 @@ void planner_add_layers(Planner *planner, int count) {
     memcpy(outer, planner->prefix, sizeof outer);
     for (int i = 0; i < count; i++) {
         REQUIRE(plan->layer_count < MAX_PLAN_LAYERS);
-        snprintf(planner->prefix, sizeof planner->prefix, "%.40slayers.%d.", outer, i);
+        snprintf(planner->prefix, sizeof planner->prefix, "%.36s%.16s%d.", outer,
+                 type->layer_prefix ?: "layers.", i);
         enter_layer(planner, plan->layer_count);
         LayerPlan *layer = &plan->layers[plan->layer_count++];
         bool is_target = planner->network == NETWORK_TARGET;
-        place_state(plan, layer, i, is_target);
+        if (!plan->config.is_encoder)
+            place_state(plan, layer, i, is_target);
         layer->is_sparse = plan->config.experts && !(is_target && plan->config.is_dense[i]);
         if (layer->is_sparse)
             layer->sparse_index = is_target ? plan->sparse_layers++ : plan->sparse_layers + i;
@@ -435,6 +437,8 @@ static bool key_norm_fits_fp8(const Recipe *norm, const ModelConfig *config) {
  * channels so large that their rounding drowns the others, whatever the scale. */
 static KvType kv_type_for(const Planner *planner) {
     const ModelPlan *plan = planner->plan;
+    if (config_pools(&plan->config))
+        return KV_F16; /* it is of one input at a time, so little would be saved */
     for (int i = 0; planner->container && i < planner->checkpoint->recipe_count; i++) {
         const Recipe *recipe = &planner->checkpoint->recipes[i];
         if (recipe->uses[0] == AS_KEY_NORM && recipe->layer < plan->config.layers &&

@@ -82,11 +82,18 @@ void llama_tensors(Planner *planner, ModelPlan *plan, Network *network) {
         {&plan->head, AS_HEAD, v, d, "lm_head.weight", .gguf = "output.weight"},
         {0},
     };
-    planner_enter(planner, llama_prefixes, table);
+    const TensorRow classifier[] = {{&plan->head, AS_EXACT, 1, d, .name = "score.weight"}, {0}};
+    const Pipeline *pipeline = &plan->config.pipeline;
+    /* What only embeds may be saved as the bare model. */
+    planner_enter(planner, pipeline->task == TASK_EMBED ? KEYS("model.", "") : llama_prefixes,
+                  table);
     planner_add(planner, table);
     planner_add_layers(planner, plan->config.layers);
     planner_enter(planner, head_prefixes, head);
-    planner_add(planner, head);
+    if (pipeline->task == TASK_GENERATE || pipeline->reads_logits)
+        planner_add(planner, head);
+    else if (pipeline->task == TASK_RERANK)
+        planner_add(planner, classifier);
 }
 
 void llama_layer(const Pass *pass, const LayerPlan *layer) {

@@ -82,6 +82,7 @@ static void layer_tensors(Planner *planner, const ModelConfig *c, LayerPlan *l) 
 const Family qwen3_family = {
     .type = "qwen3",
     .gguf_type = "qwen3",
+    .pools = true,
     .qk_norm = true,
     .positions = 32768,
     .head_dim = 128,

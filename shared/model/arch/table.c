@@ -14,6 +14,9 @@
     X(gemma4)         \
     X(gemma4_unified) \
     X(gpt_oss)        \
+    X(bert)           \
+    X(roberta)        \
+    X(xlm_roberta)    \
     X(mistral)        \
     X(llama)
 /* clang-format on */
