@@ -65,7 +65,22 @@ struct Reading {
     bool is_preset[SETTING_COUNT];
 };
 
-/* Comes first. It also refuses any field that would change the answer, and that we can't honour. */
+/* A field that we know and can't honour. It passes if it is empty, or has a neutral value. */
+typedef struct {
+    const char *path;
+    const char *neutral; /* JSON values, with commas between */
+    int endpoints;       /* 0: all */
+    const char *advice;
+} Refusal;
+
+void refusal_check(Field body, const Refusal *row);
+
+/* Whether the model is for this task. If not, that is a fault. */
+bool task_check(const Reading *reading, ModelTask task);
+void priority_read(const Reading *reading);
+
+/* Comes first, and calls those three. So it refuses any field that would change the answer, and
+ * that we can't honour. */
 void settings_find(Reading *reading, Endpoint endpoint);
 
 /* Takes the effort and the format from an item of the history, which spells them as a body does. */

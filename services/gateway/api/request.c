@@ -3,6 +3,12 @@
 void request_free(Request *request) {
     buffer_free(&request->prompt);
     ids_free(&request->ids);
+    free(request->inputs.lengths);
+    buffer_free(&request->inputs.texts);
+    buffer_free(&request->inputs.instruction);
+    buffer_free(&request->inputs.query);
+    free(request->inputs.headers);
+    ids_free(&request->inputs.ids);
     for (int i = 0; i < request->stops.count; i++)
         buffer_free(&request->stops.items[i]);
     json_object_put(request->tools);

@@ -4,6 +4,7 @@
 #include "../reply/pieces.h"
 #include "base/json.h"
 #include "bus.pb.h"
+#include "service/inputs.h"
 
 enum { MAX_CHOICES = 128, MAX_TOP_LOGPROBS = 20, MAX_SALT_BYTES = 256 };
 
@@ -11,7 +12,28 @@ typedef enum {
     PROMPT_CHAT, /* the JSON of an Encode message */
     PROMPT_TEXT, /* control tokens and all */
     PROMPT_IDS,
+    PROMPT_POOLED, /* inputs to embed or rerank, and no reply */
 } PromptKind;
+
+enum { MAX_POOLED_BYTES = 192 << 20 }; /* of one request's ids, results and response */
+
+typedef struct {
+    int count;
+    char field[16]; /* that holds them in the body */
+    bool is_single; /* that is no array */
+    EncodeBatch settings;
+
+    /* Unless they came as ids. */
+    uint32_t *lengths; /* [count], in bytes */
+    Buffer texts;      /* end to end */
+    Buffer instruction, query;
+
+    InputHeader *headers; /* [count] */
+    IdList ids;           /* end to end */
+
+    float *values; /* [count][ModelInfo.width], to be filled; they belong to the Response */
+    size_t bytes;  /* the most that the ids, the values and the response take */
+} PoolInputs;
 
 typedef struct RequestTrace RequestTrace;
 typedef struct Request Request;
@@ -19,8 +41,10 @@ typedef struct Request Request;
 struct Request {
     PromptKind kind;
     Buffer prompt;
-    IdList ids;       /* for PROMPT_IDS */
-    bool encode_only; /* ends at EVENT_ENCODED */
+    IdList ids;        /* for PROMPT_IDS */
+    bool encode_only;  /* ends at EVENT_ENCODED */
+    PoolInputs inputs; /* for PROMPT_POOLED */
+    int32_t priority;  /* lower first */
 
     int choices; /* replies to the one prompt, each with its own seed; 0 is 1 */
     Sampling sampling;
@@ -53,6 +77,10 @@ typedef struct {
     const Sampling *defaults; /* the checkpoint's */
     CallFormat call_format;
     const json_object *presets; /* --request-defaults, or NULL */
+    ModelTask task;
+    int width; /* these two as in ModelInfo */
+    bool normalized;
+    const VocabularyInfo *vocabulary;
 } Capabilities;
 
 typedef enum {
@@ -117,6 +145,7 @@ typedef struct {
  * interleave. FAILED may come at any point, and is the last then. */
 typedef enum {
     EVENT_ENCODED,  /* the only answer to `encode_only` */
+    EVENT_POOLED,   /* the only answer to PROMPT_POOLED, whose values are then filled */
     EVENT_ACCEPTED, /* nothing is wrong with the request, so a stream may begin */
     EVENT_PIECES,
     EVENT_FINISHED,
@@ -132,14 +161,14 @@ typedef struct {
     Finish finish;        /* FINISHED */
     Span stop;            /* FINISHED: the stop string that ended the reply, or empty */
     /* ACCEPTED: only prompt_tokens is known. FINISHED: of all the choices, and NULL until the last
-     * of them. */
+     * of them. Also for POOLED. */
     const Usage *usage;
     const Fault *fault; /* FAILED */
 } Event;
 
 static inline bool event_is_last(const Event *event) {
-    return event->kind == EVENT_ENCODED || event->kind == EVENT_FAILED ||
-           (event->kind == EVENT_FINISHED && event->usage);
+    return event->kind == EVENT_ENCODED || event->kind == EVENT_POOLED ||
+           event->kind == EVENT_FAILED || (event->kind == EVENT_FINISHED && event->usage);
 }
 
 /* Must not call the scheduler. */

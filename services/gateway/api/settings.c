@@ -51,12 +51,6 @@ static const struct {
  * the response. Many clients send them by default, so each passes if it is null, "" or [], or has
  * one of its neutral values. A field that only tunes one of these, such as "mirostat_tau", needs no
  * row. */
-typedef struct {
-    const char *path;
-    const char *neutral; /* JSON values, with commas between */
-    int endpoints;       /* 0: all */
-    const char *advice;
-} Refusal;
 
 #define USE_SCHEMA "give a JSON schema as the response format"
 #define USE_MESSAGE "put the text in a message"
@@ -204,7 +198,7 @@ static bool is_neutral(Field field, const char *neutral) {
     return found;
 }
 
-static void check_refusal(Field body, const Refusal *row) {
+void refusal_check(Field body, const Refusal *row) {
     Field field = field_find(body, row->path);
     if (is_neutral(field, row->neutral))
         return;
@@ -233,11 +227,33 @@ static const char *preset_key(Setting setting) {
     return known[setting].preset ? known[setting].preset : known[setting].spellings[0];
 }
 
+bool task_check(const Reading *reading, ModelTask task) {
+    static const struct {
+        const char *verb, *route;
+    } tasks[] = {[TASK_GENERATE] = {"generate text", "/v1/chat/completions"},
+                 [TASK_EMBED] = {"embed text", "/v1/embeddings"},
+                 [TASK_RERANK] = {"rerank documents", "/v1/rerank"}};
+    ModelTask own = reading->model->task;
+    if (own != task)
+        field_unsupported(field_member(reading->body, "model"),
+                          "is %.200s, which can't %s; it serves %s", reading->response->model,
+                          tasks[task].verb, tasks[own].route);
+    return own == task;
+}
+
+void priority_read(const Reading *reading) {
+    reading->request->priority =
+        field_int(field_member(reading->body, "priority"), INT32_MIN, INT32_MAX, 0);
+}
+
 void settings_find(Reading *reading, Endpoint endpoint) {
     reading->endpoint = endpoint;
+    if (!reading->request->encode_only)
+        task_check(reading, TASK_GENERATE);
+    priority_read(reading);
     for (const Refusal *row = refusals; row < refusals + COUNT_OF(refusals); row++)
         if (!row->endpoints || (row->endpoints & endpoint))
-            check_refusal(reading->body, row);
+            refusal_check(reading->body, row);
     for (Setting setting = 0; setting < SETTING_COUNT; setting++) {
         Field *field = &reading->settings[setting];
         *field = field_member(reading->body, preset_key(setting));

@@ -157,6 +157,11 @@ void answer_begin(Answer *answer, const IdList *prompt, bool in_reasoning) {
     emit(answer, (Event){.kind = EVENT_ACCEPTED, .usage = &answer->usage});
 }
 
+void answer_begin_pooling(Answer *answer) {
+    answer->usage.prompt_tokens = (int)answer->request.inputs.ids.count;
+    trace_note_prompt(answer->request.trace, &answer->usage, 1, clock_ms());
+}
+
 void answer_note_lease(Answer *answer, const Lease *lease) {
     if (answer->leased_at > 0)
         return;
@@ -298,6 +303,17 @@ void answer_finish(Answer *answer, int choice, bool cut) {
 
 void answer_give_ids(Answer *answer, const IdList *ids) {
     emit(answer, (Event){.kind = EVENT_ENCODED, .ids = ids});
+}
+
+void answer_finish_pooling(Answer *answer) {
+    Usage *usage = &answer->usage;
+    usage->prompt_ms = answer->leased_at > 0 ? clock_ms() - answer->leased_at : 0;
+    log_info("pooled: %d inputs of %d tokens in %.0f ms", answer->request.inputs.count,
+             usage->prompt_tokens, usage->prompt_ms);
+    if (answer->request.trace)
+        answer->request.trace->usage = *usage;
+    end_trace(answer, OUTCOME_STOP);
+    emit(answer, (Event){.kind = EVENT_POOLED, .usage = usage});
 }
 
 void answer_fail(Answer *answer, Fault fault) {

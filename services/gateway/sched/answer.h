@@ -4,6 +4,7 @@
 
 #include "../api/request.h"
 #include "../reply/reply.h"
+#include "service/rank.h"
 
 /* The tokenizer's table from ids to bytes, and what else it knows of the model. Requests point
  * to one, so it never changes. */
@@ -27,6 +28,8 @@ typedef struct {
     EventHandler *handler; /* NULL after the last event, or once the listener has gone */
     void *listener;
     const Vocabulary *vocabulary;
+    uint64_t serial; /* in the order of arrival */
+    uint64_t rank;
 
     ReplyParser *replies[MAX_CHOICES]; /* from answer_begin() */
     Buffer held_scores[MAX_CHOICES];   /* of tokens that may yet prove to open reasoning */
@@ -45,6 +48,9 @@ void answer_free(Answer *answer);
 /* The prompt is known, and fits. */
 void answer_begin(Answer *answer, const IdList *prompt, bool in_reasoning);
 
+/* Likewise for all the inputs of a pooling model. Their first pass counts as a lease. */
+void answer_begin_pooling(Answer *answer);
+
 /* Only the first lease counts, and the first prefill to end. */
 void answer_note_lease(Answer *answer, const Lease *lease);
 void answer_note_prefill(Answer *answer);
@@ -60,4 +66,5 @@ void answer_finish(Answer *answer, int choice, bool cut);
 
 /* Each of these is the last event. */
 void answer_give_ids(Answer *answer, const IdList *ids);
+void answer_finish_pooling(Answer *answer);
 void answer_fail(Answer *answer, Fault fault);

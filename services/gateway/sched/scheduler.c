@@ -2,18 +2,19 @@
 
 #include <inttypes.h>
 
-enum { MAX_FAULTS = 2 };
+#include "blame.h"
+#include "pooler.h"
 
 struct Scheduler {
     Peers *peers;
+    Pooler *pooler;
     ChoiceJob *jobs; /* oldest first, so that a request's choices are neighbours */
     /* What is left of jobs that have moved on from a silent worker: the leases that it may yet
      * write to. They have no Answer and no ids. */
     ChoiceJob *held;
-    int choices;       /* of all the requests that have a job */
-    uint64_t requests; /* so far; each one's serial */
-    uint64_t last_rank;
-    uint32_t last_number; /* its low half */
+    uint64_t requests;     /* so far; each one's serial */
+    uint32_t last_arrival; /* of the ranks; it starts again whenever there is no request */
+    uint32_t last_number;  /* its low half */
 };
 
 /* A job that has had no lease for so many checks is taken to lack room. */
@@ -34,10 +35,8 @@ static void remove_job(Scheduler *scheduler, ChoiceJob *job) {
     *link = job->next;
     ids_free(&job->ids);
     free(job);
-    if (!is_shared) {
-        scheduler->choices -= answer->request.choices;
+    if (!is_shared)
         answer_free(answer);
-    }
 }
 
 static void finish_job(Scheduler *scheduler, ChoiceJob *job, bool cut) {
@@ -79,7 +78,7 @@ static void cancel_unheard(Scheduler *scheduler) {
 /* Choosing a worker */
 
 static int load_of(const Scheduler *scheduler, const Member *member) {
-    int load = 0;
+    int load = pooler_load(scheduler->pooler, member->peer);
     for (const ChoiceJob *job = scheduler->jobs; job; job = job->next)
         load += job->peer == member->peer;
     return load;
@@ -155,7 +154,7 @@ static void pause_job(Scheduler *scheduler, ChoiceJob *job) {
 /* It goes behind all that wait, so a request's choices can't pass a place on to each other. */
 static void resume_job(Scheduler *scheduler, ChoiceJob *job) {
     job->is_paused = false;
-    job->rank = ++scheduler->last_rank;
+    job->rank = rank_of(rank_priority(job->rank), ++scheduler->last_arrival);
     if (!job_is_at_worker(job)) /* else it asks when the worker has given it back */
         job_acquire(job, next_number(scheduler));
 }
@@ -204,12 +203,13 @@ static void fill_batches(Scheduler *scheduler) {
 /* Pauses and resumes choices so that requests have equal shares of the batches, and gives the free
  * places to the waiting jobs of lowest rank. Call it after any change but a round's tokens. */
 static void schedule(Scheduler *scheduler) {
-    FairShare shares[MAX_REQUESTS];
+    FairShare shares[MAX_ADMITTED];
     int count = find_shares(scheduler, shares);
     for (int i = 0; i < count; i++)
         if (shares[i].first->answer->handler)
             enforce_share(scheduler, &shares[i]);
     fill_batches(scheduler);
+    pooler_dispatch(scheduler->pooler);
 }
 
 /* The stages, in order */
@@ -309,9 +309,7 @@ static void on_generated(Scheduler *scheduler, ChoiceJob *job, const Generated *
 }
 
 static void on_failure(Scheduler *scheduler, ChoiceJob *job, const Failure *failure) {
-    Fault fault = failure->bad_request ? fault_of(FAULT_INVALID, "%s", failure->text)
-                                       : fault_of(FAULT_INTERNAL, "The %s service failed: %s",
-                                                  role_name(job->stage), failure->text);
+    Fault fault = fault_of_failure(failure, job->stage);
     if (job_is_at_worker(job))
         job_release(job, 0, false);
     fail_job(scheduler, job, fault);
@@ -358,25 +356,13 @@ static void on_answer(Scheduler *scheduler, ChoiceJob *job, const Message *messa
 /* Reads the note of a service that has gone, for the job that it knew as `seen`. A fault among
  * several requests proves nothing of any, but each then runs alone for a while. */
 static void blame(Scheduler *scheduler, const ChoiceJob *seen, Role role, uint64_t peer) {
-    const Transport *transport = &scheduler->peers->transport;
-    const DeathNote note = transport->look(transport->context, role, peer).record.note;
-    bool is_named = false;
-    for (int i = 0; i < MIN(note.request_count, MAX_BATCH); i++)
-        is_named |= note.requests[i] == seen->number;
-    if (!note.faulted || !is_named)
-        return;
-    for (ChoiceJob *job = scheduler->jobs; job; job = job->next) {
+    int suspects = blame_suspects(scheduler->peers, role, peer, seen->number);
+    for (ChoiceJob *job = scheduler->jobs; job && suspects; job = job->next) {
         if (job->serial != seen->serial)
             continue;
         job->is_suspect |= job->choice == seen->choice;
-        if (note.request_count == 1 && ++job->faults == MAX_FAULTS && job->answer->handler) {
-            Fault fault =
-                fault_of(FAULT_INTERNAL,
-                         "This request made the %s service fail twice, and is not tried again. The "
-                         "server's log has the cause, under request %016" PRIx64 ".",
-                         role_name(role), seen->number);
-            answer_fail(job->answer, fault);
-        }
+        if (suspects == 1 && ++job->faults == MAX_FAULTS && job->answer->handler)
+            answer_fail(job->answer, fault_of_crashes(role, seen->number));
     }
 }
 
@@ -451,10 +437,8 @@ static void resume(Scheduler *scheduler, ChoiceJob *job, Role lost) {
 static void deliver_or_give_up(Scheduler *scheduler, ChoiceJob *job) {
     const Peers *peers = scheduler->peers;
     if (peers_has_given_up(peers, job->stage)) {
-        Fault fault = fault_of(FAULT_UNAVAILABLE, "The %s service stopped, and has not come back.",
-                               role_name(job->stage));
         job_release(job, 0, false);
-        fail_job(scheduler, job, fault);
+        fail_job(scheduler, job, fault_of_absence(job->stage));
     } else if (!peers_first(peers, job->stage) || job->is_paused) {
         return;
     } else if (job->stage == ROLE_TOKENIZER) {
@@ -504,11 +488,11 @@ static bool is_needed(const Scheduler *scheduler, const Member *member) {
     Role role = member->hello.role;
     if (member->refusal || member_fitness(peers_first(scheduler->peers, role)) == FITNESS_FULL)
         return false;
+    uint64_t before = scheduler->peers->draining ? UINT64_MAX : member->leaves_before;
     for (const ChoiceJob *job = scheduler->jobs; job; job = job->next)
-        if ((job->serial < member->leaves_before || scheduler->peers->draining) &&
-            (role != ROLE_TOKENIZER || job->stage == ROLE_TOKENIZER))
+        if (job->serial < before && (role != ROLE_TOKENIZER || job->stage == ROLE_TOKENIZER))
             return true;
-    return false;
+    return pooler_needs(scheduler->pooler, role, before);
 }
 
 static void review_leaver(const Scheduler *scheduler, Member *member) {
@@ -527,6 +511,7 @@ static void review_leaver(const Scheduler *scheduler, Member *member) {
 static void review_all(Scheduler *scheduler) {
     Peers *peers = scheduler->peers;
     review_held(scheduler);
+    pooler_review(scheduler->pooler);
     for (int i = 0; i < peers->count; i++)
         if (peers->members[i].hello.leaving)
             review_leaver(scheduler, &peers->members[i]);
@@ -540,34 +525,68 @@ static void review_all(Scheduler *scheduler) {
 /* From outside */
 
 Scheduler *scheduler_new(Peers *peers) {
-    return xmemdup(&(Scheduler){.peers = peers}, sizeof(Scheduler));
+    Scheduler *scheduler = xmemdup(&(Scheduler){.peers = peers}, sizeof *scheduler);
+    scheduler->pooler = pooler_new(peers, &scheduler->last_number);
+    return scheduler;
 }
 
-void scheduler_submit(Scheduler *scheduler, Request *request, EventHandler *handler,
-                      void *listener) {
+/* Gives their count. */
+static int list_answers(const Scheduler *scheduler, Answer *answers[MAX_ADMITTED]) {
+    int count = pooler_list(scheduler->pooler, answers);
+    for (const ChoiceJob *job = scheduler->jobs; job; job = job->next)
+        if (!job->next || job->next->answer != job->answer)
+            answers[count++] = job->answer;
+    return count;
+}
+
+/* Less urgent requests don't count against it, until the reserve is used up too. */
+static bool admit(const Scheduler *scheduler, const Request *request, Fault *fault) {
+    Answer *answers[MAX_ADMITTED];
+    int count = list_answers(scheduler, answers), all = 0, ahead = 0;
+    for (int i = 0; i < count; i++) {
+        const Request *other = &answers[i]->request;
+        all += other->choices;
+        ahead += other->priority <= request->priority ? other->choices : 0;
+    }
+    return (ahead + request->choices <= MAX_REQUESTS && all + request->choices <= MAX_ADMITTED) ||
+           fault_set(fault, FAULT_BUSY, "The queue is full, with %d requests. Try again shortly.",
+                     all);
+}
+
+static void add_job(Scheduler *scheduler, Answer *answer) {
     ChoiceJob *job = xcalloc(1, sizeof *job), **link = &scheduler->jobs;
     job->peers = scheduler->peers;
-    job->answer = answer_new(request, peers_vocabulary(scheduler->peers), handler, listener);
-    job->serial = ++scheduler->requests;
-    job->rank = ++scheduler->last_rank;
+    job->answer = answer;
+    job->serial = answer->serial;
+    job->rank = answer->rank;
     job->number = next_number(scheduler);
     while (*link)
         link = &(*link)->next;
     *link = job;
-
-    Request *taken = &job->answer->request;
-    scheduler->choices += taken->choices;
-    if (scheduler->choices > MAX_REQUESTS) {
-        Fault fault =
-            fault_of(FAULT_BUSY, "The queue is full, with %d requests. Try again shortly.",
-                     scheduler->choices - taken->choices);
-        fail_job(scheduler, job, fault);
-    } else if (taken->kind == PROMPT_IDS) {
-        job->ids = taken->ids;
-        taken->ids = (IdList){0};
+    if (answer->request.kind == PROMPT_IDS) {
+        job->ids = answer->request.ids;
+        answer->request.ids = (IdList){0};
         on_encoded(scheduler, job);
     } else {
         job_encode(job);
+    }
+}
+
+void scheduler_submit(Scheduler *scheduler, Request *request, EventHandler *handler,
+                      void *listener) {
+    if (scheduler_is_idle(scheduler))
+        scheduler->last_arrival = 0;
+    Answer *answer = answer_new(request, peers_vocabulary(scheduler->peers), handler, listener);
+    answer->serial = ++scheduler->requests;
+    answer->rank = rank_of(answer->request.priority, ++scheduler->last_arrival);
+    Fault fault;
+    if (!admit(scheduler, &answer->request, &fault)) {
+        answer_fail(answer, fault);
+        answer_free(answer);
+    } else if (answer->request.kind == PROMPT_POOLED) {
+        pooler_submit(scheduler->pooler, answer);
+    } else {
+        add_job(scheduler, answer);
     }
     schedule(scheduler);
 }
@@ -576,6 +595,7 @@ void scheduler_cancel(Scheduler *scheduler, const void *listener) {
     for (ChoiceJob *job = scheduler->jobs; job; job = job->next)
         if (job->answer->listener == listener)
             job->answer->handler = NULL, job->answer->listener = NULL;
+    pooler_cancel(scheduler->pooler, listener);
     cancel_unheard(scheduler);
     schedule(scheduler);
 }
@@ -592,7 +612,7 @@ void scheduler_receive(Scheduler *scheduler, const Message *message) {
         if (peers_learn(peers, message->peer, &envelope->vocabulary,
                         (Span){message->payload, message->payload_bytes}))
             review_all(scheduler);
-    } else {
+    } else if (!pooler_receive(scheduler->pooler, message)) {
         ChoiceJob *job = scheduler->jobs;
         while (job && job->number != envelope->request)
             job = job->next;
@@ -616,11 +636,12 @@ void scheduler_check(Scheduler *scheduler) {
 }
 
 bool scheduler_is_idle(const Scheduler *scheduler) {
-    return !scheduler->jobs;
+    return !scheduler->jobs && !pooler_needs(scheduler->pooler, ROLE_PREFILL, UINT64_MAX);
 }
 
 void scheduler_fail_all(Scheduler *scheduler) {
     Fault fault = fault_of(FAULT_UNAVAILABLE, "The gateway service stopped during this request.");
+    pooler_fail_all(scheduler->pooler, fault);
     while (scheduler->jobs) {
         if (job_is_at_worker(scheduler->jobs))
             job_cancel(scheduler->jobs);
@@ -635,5 +656,6 @@ void scheduler_free(Scheduler *scheduler) {
         next = held->next;
         free(held);
     }
+    pooler_free(scheduler->pooler);
     free(scheduler);
 }

@@ -13,7 +13,9 @@
 #include "job.h"
 #include "service/bus.h"
 
-enum { MAX_REQUESTS = 256 }; /* running and waiting together; each choice counts as one */
+/* Running and waiting together; each choice counts as one. The places past MAX_REQUESTS are for
+ * requests that are more urgent than those which fill it. */
+enum { MAX_REQUESTS = 256, MAX_ADMITTED = MAX_REQUESTS + 64 };
 
 typedef struct Scheduler Scheduler;
 

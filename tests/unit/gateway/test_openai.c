@@ -11,7 +11,7 @@
 
 static const Sampling defaults = {
     .temperature = 0.5f, .top_k = 20, .top_p = 0.75f, .repetition_penalty = 1};
-static Capabilities model = {256, 100, true, &defaults, CALL_FORMAT_XML, NULL};
+static Capabilities model = {256, 100, true, &defaults, .call_format = CALL_FORMAT_XML};
 static Request request;
 static Response response;
 static Fault fault;
