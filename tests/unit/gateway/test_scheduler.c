@@ -483,7 +483,7 @@ TEST_EACH(a_reply_that_starts_again_keeps_its_place_unless_it_lacks_room, 2) {
     fill_the_batch(running);
     ANSWER(running[0], decode_done, DECODE_CANCELLED, 11);
     expect_release(running[0], 11, true);
-    ck_assert_uint_eq(sent[read_count].envelope.acquire.rank, 1);
+    ck_assert_uint_eq(sent[read_count].envelope.acquire.rank, rank_of(0, 1));
     if (_i) {
         EXPECT(CACHE, acquire);
         for (int i = 0; i < 3; i++)
