@@ -155,8 +155,8 @@ Image image_resize(const Image *image, int width, int height, Resample filter) {
         return resize_height(image, height, filter);
     if (height == image->height)
         return resize_width(image, width, filter);
-    /* The order changes the rounding. Pillow shortens a very tall image first. */
-    if (image->height > 100 * image->width && height < image->height) {
+    /* The order changes the rounding. This is the rule of Pillow 13. */
+    if (image->height - height > MAX(0, 2 * (image->width - width))) {
         AUTO(image_free) Image shorter = resize_height(image, height, filter);
         return resize_width(&shorter, width, filter);
     }

@@ -116,7 +116,7 @@ def test_files_come_out_as_pillow_shows_them(run):
 @pytest.mark.parametrize("size", [(75, 45), (1, 1), (1000, 3), (3, 1000), (640, 480)])
 def test_resizing_gives_pillows_bytes(run, size):
     image = picture("RGB", *size)
-    targets = [size, (size[0], 17), (32, size[1]), (1, 1), (64, 64), (301, 97), (22, 1100)]
+    targets = [size, (size[0], 17), (32, size[1]), (1, 1), (64, 64), (301, 97), (70, 35), (70, 34)]
     for method in (Image.LANCZOS, Image.BILINEAR, Image.BICUBIC):
         arguments = [number for target in targets for number in (*target, int(method))]
         expected = b"".join(ppm(image.resize(target, method)) for target in targets)
