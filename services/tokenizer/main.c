@@ -27,14 +27,20 @@ static void send_encoding(const TokenizerService *server, const Message *message
     double start = clock_ms();
     EncodedPrompt prompt;
     Error error;
-    if (!tokenizer_encode(server->tokenizer, asked->encode, message->payload,
-                          message->payload_bytes, &prompt, &error)) {
+    if (!tokenizer_encode_images(server->tokenizer, asked->encode, message->payload,
+                                 message_body_bytes(message), message_images(message), &prompt,
+                                 &error)) {
         bus_send_failure(gateway, 0, asked->request, true, &error);
         return;
     }
     Envelope answer = {
         .request = asked->request, .which_body = Envelope_encoded_tag, .encoded = prompt.encoded};
-    bus_send(gateway, 0, &answer, prompt.ids, prompt.count * sizeof *prompt.ids);
+    answer.image_count = prompt.images.count;
+    answer.image_bytes = prompt.images.count * (int32_t)sizeof(PromptImage);
+    AUTO(buffer_free) Buffer payload = {0};
+    buffer_add(&payload, prompt.ids, prompt.count * sizeof *prompt.ids);
+    buffer_add(&payload, prompt.images.items, (size_t)answer.image_bytes);
+    bus_send(gateway, 0, &answer, payload.data, payload.length);
     log_debug("%zu bytes became %zu tokens in %.2f ms", message->payload_bytes, prompt.count,
               clock_ms() - start);
 }

@@ -158,7 +158,8 @@ void tokenizer_write_table(const Tokenizer *tokenizer, Buffer *out) {
 
 /* Requests */
 
-static bool read_chat(Tokenizer *tokenizer, Text payload, Chat *chat, Error *error) {
+static bool read_chat(Tokenizer *tokenizer, Text payload, ChatImages *images, Chat *chat,
+                      Error *error) {
     json_object *request;
     if (!json_parse_within(payload.bytes, payload.length, &(size_t){MAX_PAYLOAD_VALUES}, &request,
                            error))
@@ -184,6 +185,7 @@ static bool read_chat(Tokenizer *tokenizer, Text payload, Chat *chat, Error *err
     chat->tools_as_text =
         has_tools ? chosen->call_format == CALL_FORMAT_NONE : !chosen->writes_calls;
     chat->input_bytes = payload.length;
+    chat->images = images;
     effort_fit(chat);
     return history_fit(chat, error);
 }
@@ -204,17 +206,28 @@ static bool prompt_opens_reasoning(const CallMarkup *markup, Text prompt) {
     return text_is_trusted(text_slice(text, text.length - label.length - tag.length, text.length));
 }
 
-static bool encode_chat(Tokenizer *tokenizer, Encode asked, Text payload, EncodedPrompt *prompt,
-                        Error *error) {
+static bool encode_chat(Tokenizer *tokenizer, Encode asked, Text payload, PromptImages given,
+                        EncodedPrompt *prompt, Error *error) {
+    ChatImages *images = NULL;
+    ImageProcessor processor;
+    if (given.count) {
+        REQUIRE(given.count <= MAX_IMAGES && asked.image_processor.size == sizeof processor);
+        memcpy(&processor, asked.image_processor.bytes, sizeof processor);
+        images = arena_zeroed(&tokenizer->request, 1, sizeof *images);
+        images->given = given;
+    }
     Chat chat;
-    if (!read_chat(tokenizer, payload, &chat, error))
+    if (!read_chat(tokenizer, payload, images, &chat, error) ||
+        (images && !images_expand(&chat, &processor, &prompt->encoded, error)))
         return false;
+    if (images)
+        prompt->images = (PromptImages){.items = images->items, .count = images->count};
     /* The built-in tool prompt asks for calls that the gateway reads only in the JSON format. */
     CallFormat format = tokenizer->info.call_format;
     Repair most = chat.tools && format != CALL_FORMAT_JSON ? REPAIR_ALTERNATION : REPAIR_TOOLS;
     if (!chat_render_request(&chat, most, &prompt->text, error))
         return error_wrap(error, "the model's chat template refuses this request");
-    if (!encoder_encode(&tokenizer->encoder, prompt->text, most_ids(asked), &tokenizer->ids, error))
+    if (!chat_encode(&chat, prompt->text, most_ids(asked), true, &tokenizer->ids, error))
         return false;
     if (tokenizer->ids.count <= (size_t)(asked.context > 0 ? asked.context : MAX_CONTEXT)) {
         snapshots_choose(&chat, &tokenizer->ids, &prompt->encoded);
@@ -230,6 +243,12 @@ static bool encode_chat(Tokenizer *tokenizer, Encode asked, Text payload, Encode
 
 bool tokenizer_encode(Tokenizer *tokenizer, Encode asked, const char *payload, size_t bytes,
                       EncodedPrompt *prompt, Error *error) {
+    return tokenizer_encode_images(tokenizer, asked, payload, bytes, (PromptImages){0}, prompt,
+                                   error);
+}
+
+bool tokenizer_encode_images(Tokenizer *tokenizer, Encode asked, const char *payload, size_t bytes,
+                             PromptImages images, EncodedPrompt *prompt, Error *error) {
     if (bytes > MAX_PAYLOAD_BYTES)
         return error_set(error, "the prompt is longer than %d bytes", MAX_PAYLOAD_BYTES);
     arena_reset(&tokenizer->request);
@@ -238,7 +257,7 @@ bool tokenizer_encode(Tokenizer *tokenizer, Encode asked, const char *payload, s
     tokenizer->ids.count = 0;
     *prompt = (EncodedPrompt){.text = text_repaired(&tokenizer->request, payload, bytes,
                                                     asked.chat ? ORIGIN_CLIENT : ORIGIN_TRUSTED)};
-    bool ok = asked.chat ? encode_chat(tokenizer, asked, prompt->text, prompt, error)
+    bool ok = asked.chat ? encode_chat(tokenizer, asked, prompt->text, images, prompt, error)
                          : encoder_encode_framed(&tokenizer->encoder, prompt->text, most_ids(asked),
                                                  &tokenizer->ids, error);
     prompt->ids = tokenizer->ids.ids;

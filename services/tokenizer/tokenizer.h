@@ -25,6 +25,7 @@ typedef struct {
     const int32_t *ids;
     size_t count;
     Encoded encoded;
+    PromptImages images;
 } EncodedPrompt;
 
 /* `path` is a model's folder or GGUF file. `template_file`, unless NULL, replaces the model's
@@ -46,3 +47,7 @@ void tokenizer_write_table(const Tokenizer *tokenizer, Buffer *out);
 /* Takes the payload of Encode, which must outlive the prompt. A failure is the request's fault. */
 bool tokenizer_encode(Tokenizer *tokenizer, Encode asked, const char *payload, size_t bytes,
                       EncodedPrompt *prompt, Error *error);
+
+/* The same, for a chat that may have images. */
+bool tokenizer_encode_images(Tokenizer *tokenizer, Encode asked, const char *payload, size_t bytes,
+                             PromptImages images, EncodedPrompt *prompt, Error *error);

@@ -10,6 +10,7 @@
 #include <xxhash.h>
 
 #include "base/memory.h"
+#include "base/random.h"
 
 /* Names */
 
@@ -26,15 +27,34 @@ Digest digest_of(Digest parent, const void *data, size_t bytes) {
     return (Digest){{sum[0], sum[1]}};
 }
 
+Digest digest_of_ids(Digest parent, const int32_t *ids, int count, ImageIds *images) {
+    /* The ids, with -1 where an image begins and -2 where it goes on, and then the hashes. */
+    uint8_t key[PAGE_TOKENS * (sizeof *ids + sizeof(ImageHash))], *end = key + count * sizeof *ids;
+    for (int i = 0; i < count; i++) {
+        bool begins = ids[i] < 0 && (!i || ids[i] != ids[i - 1]);
+        memcpy(key + i * sizeof *ids,
+               &(int32_t){ids[i] >= 0 ? ids[i]
+                          : begins    ? -1
+                                      : -2},
+               sizeof *ids);
+        ImageHash hash;
+        if (begins && !image_ids_find(images, ids[i], &hash))
+            return (Digest){{random_entropy(), random_entropy()}}; /* no prompt will find it */
+        if (begins)
+            end = mempcpy(end, &hash, sizeof hash);
+    }
+    return digest_of(parent, key, (size_t)(end - key));
+}
+
 EntryName name_of_page(Digest page) {
     EntryName name;
     snprintf(name.text, sizeof name.text, DIGEST_FORMAT ".page", page.halves[0], page.halves[1]);
     return name;
 }
 
-EntryName name_of_state(Digest page, const int32_t *tail_ids, int tail) {
+EntryName name_of_state(Digest page, const int32_t *tail_ids, int tail, ImageIds *images) {
     EntryName name;
-    Digest state = digest_of(page, tail_ids, tail * sizeof *tail_ids);
+    Digest state = digest_of_ids(page, tail_ids, tail, images);
     snprintf(name.text, sizeof name.text, DIGEST_FORMAT "01%02x" DIGEST_FORMAT ".state",
              page.halves[0], page.halves[1], (uint8_t)tail, state.halves[0], state.halves[1]);
     return name;

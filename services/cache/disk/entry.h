@@ -1,13 +1,15 @@
 /* An entry of the disk cache, which is one file: a whole page, or a state, which is a snapshot with
  * the part of a page between it and the last whole one.
  *
- * A page's name is a digest of the model's identity, the salt and every id up to its end, so equal
- * prefixes share their files, and no id is stored. It sorts just before the names of its states.
+ * A page's name is a digest of the model's identity, the salt and every id and image up to its end,
+ * so equal prefixes share their files, and no id is stored. It sorts just before the names of its
+ * states.
  *
  * A file is the pools' bytes as they are, and then a checksum of its name and of them. Its
  * modification time is its stamp. Nothing is synced: the checksum finds what a power cut tore. */
 #pragma once
 
+#include "image/ids.h"
 #include "model/plan.h"
 
 typedef struct {
@@ -17,6 +19,9 @@ typedef struct {
 /* SHA-256, cut short: a client chooses the ids, and must not be able to name another's entry. */
 Digest digest_of(Digest parent, const void *data, size_t bytes);
 
+/* Of at most a page of ids. An image's stand for its hash; without images, `images` may be NULL. */
+Digest digest_of_ids(Digest parent, const int32_t *ids, int count, ImageIds *images);
+
 enum { DIGEST_DIGITS = 32, ENTRY_PIECE_BYTES = 4 << 20 };
 
 typedef struct {
@@ -24,7 +29,7 @@ typedef struct {
 } EntryName;
 
 EntryName name_of_page(Digest page);
-EntryName name_of_state(Digest page, const int32_t *tail_ids, int tail);
+EntryName name_of_state(Digest page, const int32_t *tail_ids, int tail, ImageIds *images);
 
 /* The tokens that an entry adds to the whole pages before it. -1 for a name that is no entry's. */
 int name_tokens(const char *name);

@@ -257,7 +257,7 @@ static int follow(const DiskStore *store, Prefix prefix, int count, IdList *stat
     Digest digest = first_digest(store, prefix.salt);
     int length = 0;
     while (length + PAGE_TOKENS <= count) {
-        digest = digest_of(digest, prefix.ids + length, PAGE_TOKENS * sizeof *prefix.ids);
+        digest = digest_of_ids(digest, prefix.ids + length, PAGE_TOKENS, store->config.images);
         EntryName page = name_of_page(digest), state = {""};
         const CatalogEntry *entry =
             bsearch(page.text, entries, end - entries, sizeof *entry, by_name);
@@ -269,7 +269,7 @@ static int follow(const DiskStore *store, Prefix prefix, int count, IdList *stat
             if (length + tail > count)
                 break;
             if (tail != name_tokens(state.text))
-                state = name_of_state(digest, prefix.ids + length, tail);
+                state = name_of_state(digest, prefix.ids + length, tail, store->config.images);
             if (by_name(state.text, entry) == 0)
                 ids_push(states, length + tail);
         }
@@ -301,8 +301,8 @@ static Chain chain_open(DiskStore *store, const Transfer *transfer) {
                    xcalloc(pages, sizeof(Digest))};
     for (int i = 0; i < pages; i++)
         chain.digests[i] =
-            digest_of(i ? chain.digests[i - 1] : first_digest(store, transfer->salt),
-                      transfer->ids + i * PAGE_TOKENS, PAGE_TOKENS * sizeof *transfer->ids);
+            digest_of_ids(i ? chain.digests[i - 1] : first_digest(store, transfer->salt),
+                          transfer->ids + i * PAGE_TOKENS, PAGE_TOKENS, store->config.images);
     return chain;
 }
 
@@ -319,10 +319,11 @@ static PoolSpan page_span(const Chain *chain, int index) {
 static DiskEntry state_at(const Chain *chain, int position) {
     int pages = position / PAGE_TOKENS, tail = position % PAGE_TOKENS;
     size_t bytes = chain->store->config.slot_bytes;
-    return (DiskEntry){
-        name_of_state(chain->digests[pages - 1], chain->transfer->ids + position - tail, tail),
-        {{POOL_SLOTS, chain->transfer->slot * bytes, bytes},
-         tail ? page_span(chain, pages) : (PoolSpan){0}}};
+    return (DiskEntry){name_of_state(chain->digests[pages - 1],
+                                     chain->transfer->ids + position - tail, tail,
+                                     chain->store->config.images),
+                       {{POOL_SLOTS, chain->transfer->slot * bytes, bytes},
+                        tail ? page_span(chain, pages) : (PoolSpan){0}}};
 }
 
 static DiskEntry entry_at(const Chain *chain, int index) {

@@ -7,7 +7,7 @@
 /* Prefixes have nothing in common unless their salts are equal. */
 typedef struct {
     const char *salt;
-    const int32_t *ids;
+    const int32_t *ids; /* those of an image are negative: see image/ids.h */
 } Prefix;
 
 /* An attention-only model's prefix is whole pages. A hybrid's ends at a snapshot, and has at least

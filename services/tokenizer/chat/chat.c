@@ -44,7 +44,8 @@ bool chat_rewrite(Chat *chat, void (*change)(Run *, Chat *), Error *error) {
 
 bool chat_render(const Chat *given, Text *out, Error *error) {
     Chat chat = *given;
-    if (!chat_rewrite(&chat, history_reshape, error))
+    if (!chat_rewrite(&chat, history_reshape, error) ||
+        !chat_rewrite(&chat, images_as_parts, error))
         return false;
     json_object *variables = arena_object(chat.arena, chat.settings);
     json_set(variables, "messages", chat.messages);

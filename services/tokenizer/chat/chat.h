@@ -4,6 +4,8 @@
 #include "../jinja/template.h"
 #include "../tokens/encoder.h"
 #include "chat/markup.h"
+#include "image/processor.h"
+#include "image/prompt.h"
 
 /* reasoning_effort. Clients use one scale of words, and each template knows only some of them. */
 typedef unsigned Efforts; /* a bit for each word of the scale, from "none" up to "max" */
@@ -17,6 +19,7 @@ typedef struct {
     bool shows_user;          /* writes what the user says, as any real template does */
     bool writes_calls;        /* in any form */
     bool wants_null;          /* writes a message's calls only when its content is null */
+    bool needs_parts;         /* reads content only as a list of parts */
     bool has_reasoning;
     bool system_as_user;      /* the first system message must begin the first user message */
     bool late_system_as_user; /* any other must be a user message */
@@ -38,6 +41,15 @@ typedef enum {
 } Repair;
 
 typedef struct {
+    PromptImages given; /* by their numbers */
+    /* In the order of the messages. */
+    int count;
+    PromptImage items[MAX_IMAGES];
+    IdList expansions[MAX_IMAGES]; /* the ids that take the placeholder's place, in the arena */
+    int32_t placeholder;
+} ChatImages;
+
+typedef struct {
     Arena *arena;
     Encoder *encoder;
     const AddedFinder *tags; /* that templates search messages for */
@@ -50,6 +62,7 @@ typedef struct {
     bool is_begun;                /* continue_final_message */
     bool tools_as_text;           /* a built-in prompt has them, and the template sees none */
     Repair repair;
+    ChatImages *images; /* or NULL */
     size_t input_bytes; /* of the request, which the template's limits follow */
 } Chat;
 
@@ -93,6 +106,24 @@ bool history_fit(Chat *chat, Error *error);
 
 /* For each rendering: changes no list or message, but may give the chat others. */
 void history_reshape(Run *run, Chat *chat);
+
+/* Images: images.c */
+
+/* Once for a request: makes text of each content that is a list of strings and image numbers. */
+void images_mark(Run *run, Chat *chat);
+
+bool message_has_image(const Chat *chat, size_t at);
+
+/* For each rendering, last: gives the template such a content as parts. */
+void images_as_parts(Run *run, Chat *chat);
+
+/* Once, before chat_encode(): finds each image's ids, and adds the processor to its hash. */
+bool images_expand(Chat *chat, const ImageProcessor *processor, Encoded *encoded, Error *error);
+
+/* As encoder_encode(), with the images' ids. The text of the request itself must have a placeholder
+ * for each image, and gives it its span. Any other may have just the first few. */
+bool chat_encode(const Chat *chat, Text text, size_t most, bool is_request, IdList *out,
+                 Error *error);
 
 /* What invented chats tell of a template: probes.c */
 

@@ -169,6 +169,8 @@ bool history_fit(Chat *chat, Error *error) {
     if (chat->template->call_format == CALL_FORMAT_HARMONY &&
         !chat_rewrite(chat, fit_harmony_tools, error))
         return false;
+    if (chat->images && !chat_rewrite(chat, images_mark, error))
+        return false;
     size_t values_left = MAX_ARGUMENT_VALUES;
     for (size_t i = 0; i < json_count(chat->messages); i++)
         if (!fit_message(chat, i, &values_left, error))

@@ -173,6 +173,9 @@ static void probe_format(ChatTemplate *template, const Chat *with_tools, Text ca
 
 bool template_probe(ChatTemplate *template, const Chat *empty, Text source, Error *error) {
     Chat with_system = chat_continued(empty, 0, "su"), plain = chat_continued(empty, 0, "u");
+    /* SmolVLM's template, as first published, takes a string for a list of parts. */
+    template->needs_parts = !written_after(empty, "u", SAMPLE_WORD "u").length;
+    template->needs_parts &= written_after(empty, "u", SAMPLE_WORD "u").length > 0;
     Text text;
     if (!chat_render(&with_system, &text, error) && !chat_render(&plain, &text, error))
         return error_wrap(error, "a chat of one user message fails");
@@ -187,6 +190,7 @@ bool template_probe(ChatTemplate *template, const Chat *empty, Text source, Erro
     ChatTemplate found = {
         .compiled = template->compiled,
         .shows_user = text_has(text, SAMPLE_WORD "u"),
+        .needs_parts = template->needs_parts,
         .writes_calls = text_has(call, SAMPLE_FUNCTION),
         .wants_null = needs_null && text_has(call, SAMPLE_FUNCTION),
         .has_reasoning = text_has(source, THINK_OPENER) || text_has(source, THINK_CLOSER),
@@ -216,7 +220,7 @@ static IdList encode_continued(const Chat *chat, size_t kept, const char *script
     IdList ids = {0};
     Text text;
     if (!chat_render(&continued, &text, &(Error){0}) ||
-        !encoder_encode(chat->encoder, text, SIZE_MAX, &ids, &(Error){0}))
+        !chat_encode(chat, text, SIZE_MAX, false, &ids, &(Error){0}))
         ids.count = 0;
     return ids;
 }
@@ -294,6 +298,12 @@ void snapshots_choose(const Chat *chat, const IdList *prompt, Encoded *encoded) 
     } else if (chat->tools || through_user < count) {
         add_position(encoded, length, length - MIN(changed_by_next_call(*chat), length));
     }
+
+    /* Another question about the same picture. */
+    const ChatImages *images = chat->images;
+    if (images && message_has_image(chat, count - 1) && through_user == count &&
+        encoded->snapshot_positions_count < COUNT_OF(encoded->snapshot_positions))
+        add_position(encoded, length, (size_t)images->items[images->count - 1].end);
 }
 
 /* Phrases. A call is rendered with a placeholder for each value, and cut at the placeholders. */
