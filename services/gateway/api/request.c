@@ -3,6 +3,10 @@
 void request_free(Request *request) {
     buffer_free(&request->prompt);
     ids_free(&request->ids);
+    for (int i = 0; i < request->images.count; i++)
+        buffer_free(&request->images.files[i].bytes);
+    free(request->images.files);
+    free(request->images.items);
     free(request->inputs.lengths);
     buffer_free(&request->inputs.texts);
     buffer_free(&request->inputs.instruction);

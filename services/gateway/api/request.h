@@ -4,6 +4,7 @@
 #include "../reply/pieces.h"
 #include "base/json.h"
 #include "bus.pb.h"
+#include "image/prompt.h"
 #include "service/inputs.h"
 
 enum { MAX_CHOICES = 128, MAX_TOP_LOGPROBS = 20, MAX_SALT_BYTES = 256 };
@@ -35,12 +36,28 @@ typedef struct {
     size_t bytes;  /* the most that the ids, the values and the response take */
 } PoolInputs;
 
+typedef struct {
+    Buffer bytes;
+    char place[96]; /* in the body */
+} ImageFile;
+
+/* The files are kept to the end, since a worker or the cache may die at any time. */
+typedef struct {
+    int count;
+    PromptImage *items; /* as the tokenizer gave them back, once it has */
+    ImageFile *files;   /* by number */
+} RequestImages;
+
+/* Between the place of an image and what is wrong with it. */
+#define IMAGE_UNREADABLE "is an image that can't be read: "
+
 typedef struct RequestTrace RequestTrace;
 typedef struct Request Request;
 
 struct Request {
     PromptKind kind;
     Buffer prompt;
+    RequestImages images;
     IdList ids;        /* for PROMPT_IDS */
     bool encode_only;  /* ends at EVENT_ENCODED */
     PoolInputs inputs; /* for PROMPT_POOLED */
@@ -73,8 +90,9 @@ void request_free(Request *request);
 /* What a request may ask of the model that is loaded. */
 typedef struct {
     int context, vocab_limit;
-    bool takes_tools;
-    const Sampling *defaults; /* the checkpoint's */
+    bool takes_tools, takes_images;
+    char no_images[pb_membersize(ModelInfo, no_images)]; /* as in ModelInfo */
+    const Sampling *defaults;                            /* the checkpoint's */
     CallFormat call_format;
     const json_object *presets; /* --request-defaults, or NULL */
     ModelTask task;
@@ -122,6 +140,9 @@ typedef enum { FINISH_STOP, FINISH_CALLS, FINISH_LENGTH } Finish;
 typedef struct {
     int prompt_tokens, cached_tokens, reply_tokens;
     int reasoning_tokens; /* among the reply's */
+    int image_tokens;     /* among the prompt's */
+    int images_encoded;   /* the others came from a cache */
+    double image_ms;      /* to decode and encode those, which is a part of `prompt_ms` */
     int rounds, drafted, accepted;
     /* Prefill and the first token, without the waits for a lease and for a place in a batch. */
     double prompt_ms;

@@ -154,7 +154,30 @@ void answer_begin(Answer *answer, const IdList *prompt, bool in_reasoning) {
     complete_constraint(answer, &rules, prompt);
     answer->usage.prompt_tokens = (int)prompt->count;
     trace_note_prompt(request->trace, &answer->usage, request->choices, clock_ms());
+    answer_note_progress(answer, 0);
+}
+
+void answer_place_images(Answer *answer, PromptImages images, const Encoded *encoded) {
+    REQUIRE(images.count == answer->request.images.count);
+    for (int i = 0; i < images.count; i++)
+        answer->request.images.items[i] = images.items[i];
+    answer->usage.image_tokens = encoded->image_tokens;
+}
+
+void answer_note_progress(Answer *answer, int computed) {
+    const RequestImages *images = &answer->request.images;
+    if (answer->is_accepted || (images->count && computed < images->items[images->count - 1].end))
+        return;
+    answer->is_accepted = true;
     emit(answer, (Event){.kind = EVENT_ACCEPTED, .usage = &answer->usage});
+}
+
+Fault answer_image_fault(const Answer *answer, int number, const char *cause) {
+    REQUIRE(number >= 0 && number < answer->request.images.count);
+    const char *place = answer->request.images.files[number].place;
+    Fault fault = fault_of(FAULT_INVALID, "'%s' " IMAGE_UNREADABLE "%s.", place, cause);
+    snprintf(fault.field, sizeof fault.field, "%s", place);
+    return fault;
 }
 
 void answer_begin_pooling(Answer *answer) {
@@ -163,6 +186,7 @@ void answer_begin_pooling(Answer *answer) {
 }
 
 void answer_note_lease(Answer *answer, const Lease *lease) {
+    answer_note_progress(answer, lease->cached);
     if (answer->leased_at > 0)
         return;
     answer->usage.cached_tokens = lease->cached;

@@ -34,7 +34,7 @@ typedef struct {
     ReplyParser *replies[MAX_CHOICES]; /* from answer_begin() */
     Buffer held_scores[MAX_CHOICES];   /* of tokens that may yet prove to open reasoning */
     int unfinished;                    /* choices */
-    bool failed;
+    bool is_accepted, failed;
     Buffer constraint; /* its JSON, or empty */
     Usage usage;
     double leased_at, prefilled_at, first_token_at;
@@ -50,6 +50,16 @@ void answer_begin(Answer *answer, const IdList *prompt, bool in_reasoning);
 
 /* Likewise for all the inputs of a pooling model. Their first pass counts as a lease. */
 void answer_begin_pooling(Answer *answer);
+
+/* Takes the spans of the request's images from the tokenizer's answer. */
+void answer_place_images(Answer *answer, PromptImages images, const Encoded *encoded);
+
+/* So many leading ids have their KV. Only decoding shows that an image is whole, and a stream can't
+ * be refused once it has begun, so a request is not accepted until that is past its last image. */
+void answer_note_progress(Answer *answer, int computed);
+
+/* For a Failure's `image`. */
+Fault answer_image_fault(const Answer *answer, int number, const char *cause);
 
 /* Only the first lease counts, and the first prefill to end. */
 void answer_note_lease(Answer *answer, const Lease *lease);

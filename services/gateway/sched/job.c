@@ -12,8 +12,36 @@
         (to)->member##_count = (from)->member##_count;                                             \
     } while (0)
 
+/* As image/prompt.h describes. Only prefill gets files, and only those that it may need. */
+static void add_images(const ChoiceJob *job, Envelope *envelope, Buffer *payload) {
+    const RequestImages *images = &job->answer->request.images;
+    while (payload->length % sizeof(int32_t))
+        buffer_add_byte(payload, ' '); /* after JSON */
+    size_t start = payload->length;
+    int first_new = 0;
+    while (first_new < images->count && (envelope->which_body != Envelope_prefill_job_tag ||
+                                         images->items[first_new].end <= job->lease.cached))
+        first_new++;
+    for (int i = 0; i < images->count; i++) {
+        PromptImage image = images->items[i];
+        image.file_bytes = i < first_new ? 0 : (int32_t)images->files[image.number].bytes.length;
+        buffer_add(payload, &image, sizeof image);
+    }
+    for (int i = first_new; i < images->count; i++)
+        text_add(payload, span_of(&images->files[images->items[i].number].bytes));
+    envelope->image_count = images->count;
+    envelope->image_bytes = (int32_t)(payload->length - start);
+}
+
 static bool send_to(const ChoiceJob *job, uint64_t peer, Envelope *envelope, Span payload) {
     envelope->request = job->number;
+    AUTO(buffer_free) Buffer with_images = {0};
+    if (payload.length && job->answer->request.images.count &&
+        envelope->which_body != Envelope_decode_job_tag) {
+        text_add(&with_images, payload);
+        add_images(job, envelope, &with_images);
+        payload = span_of(&with_images);
+    }
     return peers_send(job->peers, peer, envelope, payload);
 }
 
@@ -34,6 +62,9 @@ void job_encode(ChoiceJob *job) {
                          .encode.chat = request->kind == PROMPT_CHAT};
     if (!request->encode_only)
         envelope.encode.context = job->peers->model.context;
+    const ModelInfo_image_processor_t *processor = &job->peers->model.image_processor;
+    static_assert(sizeof envelope.encode.image_processor == sizeof *processor, "they are alike");
+    memcpy(&envelope.encode.image_processor, processor, sizeof *processor);
     hand_to(job, ROLE_TOKENIZER, peers_first(job->peers, ROLE_TOKENIZER), &envelope,
             span_of(&request->prompt));
 }
@@ -120,6 +151,9 @@ void job_decode(ChoiceJob *job, const Member *worker) {
                        .replaced_stop = job->replaced_stop},
     };
     DecodeJob *decode = &envelope.decode_job;
+    decode->rope_shift = job->encoded.rope_shift;
+    if (request->images.count)
+        decode->image_token = 1 + job->ids.ids[request->images.items[0].start];
     if (job->choice)
         decode->sampling.seed = random_at(~request->sampling.seed, (uint64_t)job->choice);
     if (!request->ignore_eos)

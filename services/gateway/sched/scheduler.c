@@ -274,11 +274,14 @@ static void on_encoded(Scheduler *scheduler, ChoiceJob *job) {
 }
 
 static void on_prefill_done(Scheduler *scheduler, ChoiceJob *job, const PrefillDone *done) {
+    answer_note_progress(job->answer, done->computed);
     if (done->goes_on) {
         job_publish(job, done->computed, (Publish){.slot_is_current = done->slot_is_current});
         return;
     }
     job->answer->usage.prompt_device_ms += done->device_ms;
+    job->answer->usage.images_encoded += done->images_encoded;
+    job->answer->usage.image_ms += done->encode_ms;
     if (job->is_paused || job->stopping || done->computed < (int)job->ids.count) {
         job_release(job, done->computed, done->slot_is_current); /* kept for a retry */
         finish_or_go_on(scheduler, job);
@@ -310,6 +313,8 @@ static void on_generated(Scheduler *scheduler, ChoiceJob *job, const Generated *
 
 static void on_failure(Scheduler *scheduler, ChoiceJob *job, const Failure *failure) {
     Fault fault = fault_of_failure(failure, job->stage);
+    if (failure->image)
+        fault = answer_image_fault(job->answer, failure->image - 1, failure->text);
     if (job_is_at_worker(job))
         job_release(job, 0, false);
     fail_job(scheduler, job, fault);
@@ -326,6 +331,7 @@ static void on_answer(Scheduler *scheduler, ChoiceJob *job, const Message *messa
         const int32_t *ids = message_ids(message, &count);
         ids_add(&job->ids, ids, (size_t)count);
         job->encoded = envelope->encoded;
+        answer_place_images(job->answer, message_images(message), &job->encoded);
         /* A reply is read by the template that wrote its prompt, which may be a new tokenizer's. */
         const Member *tokenizer = peers_find(scheduler->peers, message->peer);
         if (tokenizer)
