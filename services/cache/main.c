@@ -11,6 +11,7 @@
 #include "engine/turn.h"
 #include "model/device.h"
 #include "model/load.h"
+#include "model/tower_files.h"
 #include "sharing.h"
 
 typedef struct {
@@ -162,14 +163,29 @@ static bool fill_pools(Cache *cache, Checkpoint *checkpoint, Error *error) {
     return true;
 }
 
+static void describe_images(const Checkpoint *checkpoint, ModelInfo *info) {
+    const ImageProcessor *processor = &checkpoint->plan.tower.config.processor;
+    _Static_assert(sizeof *processor <= sizeof info->image_processor.bytes, "it is sent whole");
+    snprintf(info->no_images, sizeof info->no_images, "%.150s", checkpoint->no_images.text);
+    if (!plan_has_tower(&checkpoint->plan))
+        return;
+    info->image_processor.size = sizeof *processor;
+    memcpy(info->image_processor.bytes, processor, sizeof *processor);
+    log_info("it takes images of up to %d tokens, with the vision tower in %s",
+             processor->max_tokens,
+             checkpoint->mmproj ? checkpoint->mmproj->path : "its checkpoint");
+}
+
 static bool load(Cache *cache, Error *error) {
     const Options *options = &cache->service->options;
     AUTO_FREE char *folder = checkpoint_locate(options->model, options->revision, error);
     Backend *backend = folder ? device_open(options->backend, options, error) : NULL;
     Checkpoint *checkpoint = backend ? checkpoint_open(folder, backend, options, error) : NULL;
     cache->model.backend = backend;
-    bool ok = checkpoint && sharing_choose_kind(backend, options, error) &&
-              fill_pools(cache, checkpoint, error);
+    bool ok = checkpoint && checkpoint_add_tower(checkpoint, folder, backend, options, error) &&
+              sharing_choose_kind(backend, options, error) && fill_pools(cache, checkpoint, error);
+    if (ok)
+        describe_images(checkpoint, &cache->service->hello.model);
     checkpoint_close(checkpoint);
     return ok;
 }

@@ -45,7 +45,9 @@ Stream *stream_new(uint64_t request, const DecodeJob *job, const int32_t *ids, i
     stream->drafting = (Drafting){.ids = &stream->ids,
                                   .pages = stream->job.lease.pages,
                                   .vocab_limit = job->vocab_limit,
-                                  .tokens_left = job->max_tokens};
+                                  .tokens_left = job->max_tokens,
+                                  .rope_shift = job->rope_shift,
+                                  .image_token = job->image_token};
     Stops *stops = &stream->drafting.stops;
     for (; stops->count < job->stop_tokens_count; stops->count++)
         stops->tokens[stops->count] = job->stop_tokens[stops->count];

@@ -9,6 +9,8 @@ typedef struct {
     Service *service;
     Prefiller *prefiller;
     PrefillQueue queue;
+    QueuedPrompt *pass[MAX_PREFILL_BATCH]; /* the next */
+    int pass_count;
 } Prefill;
 
 static void report(const Prefill *prefill, const QueuedPrompt *queued, PrefillDone done) {
@@ -17,13 +19,15 @@ static void report(const Prefill *prefill, const QueuedPrompt *queued, PrefillDo
     bus_send(prefill->service->gateway, 0, &envelope, NULL, 0);
 }
 
-static void end_job(const Prefill *prefill, QueuedPrompt *queued) {
+static void end_job(Prefill *prefill, QueuedPrompt *queued) {
     const Prompt *prompt = &queued->prompt;
     report(prefill, queued,
            (PrefillDone){.computed = prompt->computed,
                          .slot_is_current = prompt->computed > prompt->lease->cached,
-                         .device_ms = prompt->device_ms});
-    queue_drop(queued);
+                         .device_ms = prompt->device_ms,
+                         .images_encoded = prompt->images_encoded,
+                         .encode_ms = prompt->encode_ms});
+    queue_drop(&prefill->queue, queued);
 }
 
 static void handle(void *state, const Message *message) {
@@ -34,7 +38,7 @@ static void handle(void *state, const Message *message) {
     int count;
     const int32_t *ids = message_ids(message, &count);
     if (envelope->which_body == Envelope_prefill_job_tag && count > 0) {
-        queue_add(&prefill->queue, envelope->request, job, ids, count);
+        queue_add(&prefill->queue, envelope->request, job, ids, count, message_images(message));
     } else if (envelope->which_body == Envelope_prefill_job_tag && queued) {
         queued->job.lease.snapshots_count = job->lease.snapshots_count;
         memcpy(queued->job.lease.snapshots, job->lease.snapshots, sizeof job->lease.snapshots);
@@ -48,7 +52,7 @@ static bool has_work(const void *state) {
 }
 
 /* After a pass that began at token `start` of the prompt. */
-static void report_progress(const Prefill *prefill, QueuedPrompt *queued, int start) {
+static void report_progress(Prefill *prefill, QueuedPrompt *queued, int start) {
     const Lease *lease = &queued->job.lease;
     int end = queued->prompt.computed;
     for (size_t i = 0; i < lease->snapshots_count; i++) {
@@ -59,26 +63,47 @@ static void report_progress(const Prefill *prefill, QueuedPrompt *queued, int st
     }
     if (end == queued->prompt.count)
         end_job(prefill, queued);
-    else
+    else if (end > start)
         report(prefill, queued, (PrefillDone){.computed = end, .goes_on = true});
+}
+
+static void refuse_image(Prefill *prefill, QueuedPrompt *queued, const PromptImage *image,
+                         const Error *error) {
+    Envelope envelope = {.request = queued->request,
+                         .which_body = Envelope_failure_tag,
+                         .failure = {.bad_request = true, .image = 1 + image->number}};
+    snprintf(envelope.failure.text, sizeof envelope.failure.text, "%.500s", error->text);
+    bus_send(prefill->service->gateway, 0, &envelope, NULL, 0);
+    queue_drop(&prefill->queue, queued);
+}
+
+static bool prepare_step(void *state) {
+    Prefill *prefill = state;
+    QueuedPrompt **pass = prefill->pass;
+    uint64_t requests[MAX_PREFILL_BATCH];
+    prefill->pass_count = queue_next_pass(&prefill->queue, pass);
+    for (int i = 0; i < prefill->pass_count; i++)
+        requests[i] = pass[i]->request;
+    death_set_requests(requests, prefill->pass_count);
+    Error error;
+    const PromptImage *broken = prefiller_prepare(prefill->prefiller, &pass[0]->prompt, &error);
+    if (broken)
+        refuse_image(prefill, pass[0], broken, &error);
+    return !broken;
 }
 
 static bool step(void *state, Error *error) {
     Prefill *prefill = state;
-    QueuedPrompt *pass[MAX_PREFILL_BATCH];
-    Prompt *prompts[MAX_PREFILL_BATCH];
-    uint64_t requests[MAX_PREFILL_BATCH];
-    int starts[MAX_PREFILL_BATCH], count = queue_next_pass(&prefill->queue, pass);
+    Prompt *prompts[MAX_PREFILL_BATCH] = {0};
+    int starts[MAX_PREFILL_BATCH], count = prefill->pass_count;
     for (int i = 0; i < count; i++) {
-        prompts[i] = &pass[i]->prompt;
-        requests[i] = pass[i]->request;
+        prompts[i] = &prefill->pass[i]->prompt;
         starts[i] = prompts[i]->computed;
     }
-    death_set_requests(requests, count);
     if (!prefiller_run(prefill->prefiller, prompts, count, error))
         return false;
     for (int i = 0; i < count; i++)
-        report_progress(prefill, pass[i], starts[i]);
+        report_progress(prefill, prefill->pass[i], starts[i]);
     return true;
 }
 
@@ -105,7 +130,7 @@ static void stop(void *state) {
 static bool run(Service *service, Error *error) {
     return worker_run(service,
                       &(WorkerKind){start, handle, has_work, step, abandon, .stop = stop,
-                                    .pooling = &pooling_worker},
+                                    .prepare_step = prepare_step, .pooling = &pooling_worker},
                       error);
 }
 

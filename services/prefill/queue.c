@@ -3,10 +3,14 @@
 #include "service/bus.h"
 
 void queue_add(PrefillQueue *queue, uint64_t request, const PrefillJob *job, const int32_t *ids,
-               int count) {
+               int count, PromptImages images) {
     QueuedPrompt *queued = xmalloc(sizeof *queued), *before = NULL, *other;
     Prompt prompt = {&queued->job.lease, xmemdup(ids, count * sizeof *ids), count,
                      .computed = job->lease.cached};
+    if (images.count) {
+        size_t bytes = prompt_image_file(images, images.count) - (const uint8_t *)images.items;
+        prompt.images = prompt_images_at(xmemdup(images.items, bytes), images.count);
+    }
     *queued = (QueuedPrompt){request, *job, prompt, .waits_since = queue->passes};
     LIST_FOREACH(other, &queue->prompts, link)
         before = other->job.rank <= job->rank ? other : before;
@@ -16,9 +20,12 @@ void queue_add(PrefillQueue *queue, uint64_t request, const PrefillJob *job, con
         LIST_INSERT_HEAD(&queue->prompts, queued, link);
 }
 
-void queue_drop(QueuedPrompt *queued) {
+void queue_drop(PrefillQueue *queue, QueuedPrompt *queued) {
+    if (queue->at_image == queued)
+        queue->at_image = NULL;
     LIST_REMOVE(queued, link);
     free((void *)queued->prompt.ids);
+    free((void *)queued->prompt.images.items);
     free(queued);
 }
 
@@ -33,7 +40,7 @@ void queue_abandon(PrefillQueue *queue, int64_t keep) {
     for (QueuedPrompt *queued = LIST_FIRST(&queue->prompts), *next; queued; queued = next) {
         next = LIST_NEXT(queued, link);
         if (gateway_of(queued->request) != keep)
-            queue_drop(queued);
+            queue_drop(queue, queued);
     }
 }
 
@@ -56,13 +63,25 @@ static QueuedPrompt *choose_leader(PrefillQueue *queue) {
     return queue->jumped ? best : oldest;
 }
 
+static QueuedPrompt *take_turns_at_images(PrefillQueue *queue, QueuedPrompt *leader) {
+    if (!prompt_has_image_within(&leader->prompt, queue->chunk_rows))
+        return leader;
+    const Prompt *last = queue->at_image ? &queue->at_image->prompt : NULL;
+    if (!last || (last->computed > queue->at_image_from && !prompt_is_inside_image(last))) {
+        queue->at_image = leader;
+        queue->at_image_from = leader->prompt.computed;
+    }
+    return queue->at_image;
+}
+
 int queue_next_pass(PrefillQueue *queue, QueuedPrompt *pass[MAX_PREFILL_BATCH]) {
-    QueuedPrompt *leader = pass[0] = choose_leader(queue), *queued;
-    leader->waits_since = ++queue->passes;
+    QueuedPrompt *chosen = choose_leader(queue), *queued;
+    QueuedPrompt *leader = pass[0] = take_turns_at_images(queue, chosen);
+    chosen->waits_since = ++queue->passes;
     int count = 1, room = leader->job.alone ? 0 : queue->chunk_rows - rows_left(leader);
     LIST_FOREACH(queued, &queue->prompts, link) {
         if (queued == leader || queued->job.alone || rows_left(queued) > room ||
-            count == MAX_PREFILL_BATCH)
+            count == MAX_PREFILL_BATCH || prompt_has_image_within(&queued->prompt, room))
             continue;
         pass[count++] = queued;
         room -= rows_left(queued);

@@ -5,7 +5,11 @@
  * for at most one more chunk, and none starves, whatever its rank.
  *
  * Rows that the leader leaves go by rank to prompts that can end in them. A long prompt gets none,
- * as its rows would only delay the first tokens of the others. */
+ * as its rows would only delay the first tokens of the others.
+ *
+ * Only a leader's rows may be an image's. From the start of an image's encoding until its last row
+ * is computed, its prompt leads in place of any other that is at an image. So no image is given up
+ * half encoded, or loses its embeddings to another. */
 #pragma once
 
 #include <sys/queue.h>
@@ -26,12 +30,14 @@ typedef struct {
     int chunk_rows;
     LIST_HEAD(, QueuedPrompt) prompts; /* by rank */
     uint64_t passes;
-    bool jumped; /* the last pass was not led by the one that had waited longest */
+    bool jumped;            /* the last pass was not led by the one that had waited longest */
+    QueuedPrompt *at_image; /* NULL, or the last that led with an image in its rows */
+    int at_image_from;      /* what that had computed then */
 } PrefillQueue;
 
 void queue_add(PrefillQueue *queue, uint64_t request, const PrefillJob *job, const int32_t *ids,
-               int count);
-void queue_drop(QueuedPrompt *queued);
+               int count, PromptImages images);
+void queue_drop(PrefillQueue *queue, QueuedPrompt *queued);
 QueuedPrompt *queue_find(const PrefillQueue *queue, uint64_t request); /* or NULL */
 
 /* Drops all but those of gateway `keep`, which may be -1. */

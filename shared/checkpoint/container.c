@@ -390,7 +390,8 @@ static bool is_of_no_use(const char *name, const char *unused) {
     static const char *const anywhere[] = {
         "visual.",           "vision_tower.",       "lm_head.",
         "mtp.embed_tokens.", "nextn.embed_tokens.", "nextn.shared_head_head.",
-        "rotary_emb.",       "rope_freqs."};
+        "rotary_emb.",       "rope_freqs.",         "vision_model.",
+        "model.connector."};
     for (size_t i = 0; i < COUNT_OF(anywhere); i++)
         if (strstr(name, anywhere[i]))
             return true;

@@ -6,7 +6,7 @@
 #include "base/memory.h"
 
 static const char EXTENSION[] = ".gguf", NUMBERS[] = "-#####-of-#####", MTP_PREFIX[] = "mtp-";
-static const char USUAL_TAG[] = "Q4_K_M";
+static const char USUAL_TAG[] = "Q4_K_M", MMPROJ[] = "mmproj";
 enum { EXTENSION_BYTES = sizeof EXTENSION - 1, NUMBERS_BYTES = sizeof NUMBERS - 1 };
 
 /* Shards */
@@ -67,8 +67,8 @@ static bool is_model(const char *path) {
     for (size_t i = 0; i < COUNT_OF(others); i++)
         if (starts_with(name, others[i]))
             return false;
-    return gguf_is_named(name) && gguf_name_parse(name).number == 1 &&
-           !strcasestr(name, "mmproj") && !strcasestr(name, ".imatrix.gguf");
+    return gguf_is_named(name) && gguf_name_parse(name).number == 1 && !strcasestr(name, MMPROJ) &&
+           !strcasestr(name, ".imatrix.gguf");
 }
 
 int gguf_count_models(const Buffer *names) {
@@ -160,6 +160,55 @@ const char *gguf_choose_mtp(const Buffer *names, const char *model) {
         if (shared >= named && shared > most_shared) {
             chosen = path;
             most_shared = shared;
+        }
+    }
+    return chosen;
+}
+
+/* The letters and digits of the first `length` bytes, less "mmproj". */
+static void add_plain(Buffer *plain, const char *name, size_t length) {
+    for (size_t i = 0; i < length; i++) {
+        if (starts_with(name + i, MMPROJ))
+            i += strlen(MMPROJ) - 1;
+        else if (isalnum((unsigned char)name[i]))
+            buffer_add_byte(plain, name[i]);
+    }
+}
+
+/* They are named as mmproj-F16, mmproj-model-f16, mmproj-MODEL-Q8_0, MODEL.mmproj-f16 or
+ * MODEL-f16-mmproj. 0 for another model's. */
+static size_t rank_mmproj(const char *name, const char *model) {
+    static const char *const types[] = {"f32", "q80", "bf16", "f16"}; /* as add_plain() has them */
+    AUTO(buffer_free) Buffer own = {0}, wanted = {0};
+    add_plain(&own, name, gguf_name_parse(name).stem);
+    add_plain(&wanted, model, strlen(model));
+    size_t type = 0;
+    for (size_t i = 0; !type && i < COUNT_OF(types); i++) {
+        size_t length = strlen(types[i]);
+        if (own.length >= length && starts_with(own.data + own.length - length, types[i])) {
+            buffer_truncate(&own, own.length - length);
+            type = i + 1;
+        }
+    }
+    if (strcasecmp(buffer_text(&own), "model") == 0)
+        buffer_truncate(&own, 0);
+    return starts_with(buffer_text(&wanted), buffer_text(&own))
+               ? 1 + own.length * (COUNT_OF(types) + 1) + type
+               : 0;
+}
+
+const char *gguf_choose_mmproj(const Buffer *names, const char *model) {
+    const char *chosen = NULL;
+    size_t best = 0;
+    FOR_EACH_NAME(path, names) {
+        const char *name = basename(path);
+        bool is_near = strncmp(path, model, name - path) == 0; /* beside it, or above */
+        size_t rank = is_near && gguf_is_named(name) && strcasestr(name, MMPROJ)
+                          ? rank_mmproj(name, basename(model))
+                          : 0;
+        if (rank > best) {
+            chosen = path;
+            best = rank;
         }
     }
     return chosen;

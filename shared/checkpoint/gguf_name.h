@@ -36,3 +36,7 @@ bool gguf_fits_exactly(const char *name, const char *tag);
 /* The mtp-*.gguf in the folder of `model` that is named after it, or NULL. Of several, it is the
  * one whose type is most like the model's. */
 const char *gguf_choose_mtp(const Buffer *names, const char *model);
+
+/* The mmproj file that is named after `model`, or else one that names no model; or NULL. Of several
+ * types, it is F16. */
+const char *gguf_choose_mmproj(const Buffer *names, const char *model);

@@ -338,8 +338,8 @@ static bool read_as_stored(const StoredMatrix *matrix, int row, Band *band, Erro
 }
 
 static bool read_converted(const StoredMatrix *matrix, int row, Band *band, Error *error) {
-    AUTO(band_free) Band stored = band_new(matrix->format, band->rows, band->columns);
-    AUTO_FREE float *values = xmalloc(2 * sizeof *values * band->columns);
+    AUTO(band_free) Band stored = band_new(matrix->format, band->rows, matrix->columns);
+    AUTO_FREE float *values = xcalloc(band->columns, 2 * sizeof *values);
     float *held = values + band->columns;
     bool ok = read_as_stored(matrix, row, &stored, error);
     for (int i = 0; ok && i < band->rows; i++) {
@@ -359,7 +359,7 @@ static int tensor_row(const StoredMatrix *matrix, int row) {
 }
 
 static bool read_runs(const StoredMatrix *matrix, int row, Band *band, Error *error) {
-    bool is_kept = band->format == matrix->format;
+    bool is_kept = band->format == matrix->format && band->columns == matrix->columns;
     /* A conversion takes few rows at a time, which then stay in the cache. */
     int run = matrix->paired_rows ? 1 : is_kept ? band->rows : GATE_GROUP;
     for (int at = 0; at < band->rows; at += run) {
@@ -382,7 +382,7 @@ bool stored_read_floats(const StoredMatrix *matrix, float *values, Error *error)
 }
 
 bool stored_read(const StoredMatrix *matrix, int row, Band *band, Error *error) {
-    REQUIRE(band->columns == matrix->columns && row + band->rows <= matrix->rows);
+    REQUIRE(band->columns >= matrix->columns && row + band->rows <= matrix->rows);
     if (matrix->fetched)
         return read_runs(matrix, row, band, error);
     StoredMatrix own = *matrix;

@@ -69,7 +69,8 @@ void stored_release(StoredMatrix *matrix);
 
 /* Fills the band with the rows from `row` on. In the matrix's own format every code and scale is
  * kept, and in another they are rounded and have no `order`. A weight that would not be finite is
- * an error, and so is a negative scale of floats. */
+ * an error, and so is a negative scale of floats. The band of a matrix of floats may be wider, and
+ * is padded with zeros. */
 bool stored_read(const StoredMatrix *matrix, int row, Band *band, Error *error);
 
 /* All of an array or a small matrix of plain floats, as [rows][columns]. */

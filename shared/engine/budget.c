@@ -5,7 +5,9 @@
 #include "base/memory.h"
 #include "engine/head.h"
 #include "engine/sizes.h"
+#include "engine/vision.h"
 #include "model/forward.h"
+#include "model/tower_files.h"
 
 enum {
     DEFAULT_CONTEXT = 32768,
@@ -102,8 +104,9 @@ Footprints budget_footprints(const Model *model, const Options *options) {
         return (Footprints){.prefill = {pooling_bytes(model, options),
                                         context + library_bytes(model->backend, chunk_rows)},
                             .others = others};
+    double vision = plan_has_tower(&model->plan) ? (double)vision_bytes(model, chunk_rows) : 0;
     return (Footprints){
-        .prefill = {pass_bytes(model, chunk_rows) + padding,
+        .prefill = {pass_bytes(model, chunk_rows) + padding + vision,
                     context + (replays ? MAX_PREFILL_LAUNCHES * GRAPH_LAUNCH_BYTES : 0) +
                         library_bytes(model->backend, chunk_rows)},
         .decode = {decode_bytes(model, options),
@@ -168,7 +171,7 @@ static int longest_context(const Model *model, const Needs *needs) {
     return context;
 }
 
-bool budget_settle(Model *model, Checkpoint *checkpoint, Options *options, size_t free_bytes,
+static bool settle(Model *model, Checkpoint *checkpoint, Options *options, size_t free_bytes,
                    Error *error) {
     /* Each is more exact than Q4_K_M, and NVFP4 is not. */
     static const struct {
@@ -202,6 +205,24 @@ bool budget_settle(Model *model, Checkpoint *checkpoint, Options *options, size_
             "the context is cut to %d tokens, since %d would need %.2f GiB and there are %.2f",
             options->context, needs.context, needs_total(&needs) / GIB, needs.allowed / GIB);
     return true;
+}
+
+/* A model that fits only without its tower still serves text. */
+bool budget_settle(Model *model, Checkpoint *checkpoint, Options *options, size_t free_bytes,
+                   Error *error) {
+    static const char no_room[] = "there is too little memory for its vision tower";
+    Options least = *options;
+    least.context = options->context ?: MIN(LEAST_CONTEXT, checkpoint->plan.config.max_positions);
+    if (options->quant == QUANT_AUTO && !checkpoint_is_quantised(checkpoint))
+        least.quant = QUANT_Q5;
+    Needs needs;
+    if (plan_has_tower(&checkpoint->plan) && !options->mmproj &&
+        plan_as(model, checkpoint, &least, free_bytes, &needs, error) &&
+        needs_total(&needs) > needs.allowed) {
+        log_warning("the model serves text only: %s", no_room);
+        checkpoint_drop_tower(checkpoint, no_room);
+    }
+    return settle(model, checkpoint, options, free_bytes, error);
 }
 
 /* Once settled, QUANT_AUTO means a quantised checkpoint. */

@@ -23,7 +23,8 @@ typedef struct {
     const IdList *ids;    /* all but the last have KV */
     const int32_t *pages; /* with room for MAX_TREE_NODES entries after the ids */
     int vocab_limit, tokens_left;
-    int rope_shift; /* see Sequence */
+    int rope_shift;      /* see Sequence */
+    int32_t image_token; /* 0, or 1 + the id that stands for an image's tokens in the ids */
     Stops stops;
     /* The last `behind` ids have no MTP row yet. `before` gives, for each, the row of the caller's
      * hidden vectors that belongs to the token before it. */

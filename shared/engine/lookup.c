@@ -180,6 +180,10 @@ void lookup_add(Lookup *lookup, const int32_t *ids, int count) {
     }
 }
 
+void lookup_add_gap(Lookup *lookup) {
+    index_add(&lookup->text, &(int32_t){INDEX_GAP}, 1);
+}
+
 void lookup_add_phrase(Lookup *lookup, const int32_t *ids, int count) {
     index_add(&lookup->phrases, ids, count);
     index_add(&lookup->phrases, &(int32_t){INDEX_GAP}, 1);

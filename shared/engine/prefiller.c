@@ -1,6 +1,8 @@
 #include "engine/prefiller.h"
 
+#include "base/clock.h"
 #include "base/profile.h"
+#include "engine/vision.h"
 #include "model/batcher.h"
 #include "model/forward.h"
 
@@ -15,7 +17,8 @@ struct Prefiller {
      * row the previous token's vector, as the MTP head wants, once hand_over() has mended the
      * seams. */
     float *hidden;
-    float *zeros; /* on the host: what precedes position 0 */
+    float *zeros;   /* on the host: what precedes position 0 */
+    Vision *vision; /* NULL without a tower */
 };
 
 Prefiller *prefiller_new(const Model *model, int chunk_rows, Error *error) {
@@ -27,6 +30,8 @@ Prefiller *prefiller_new(const Model *model, int chunk_rows, Error *error) {
     forward_check_attention(&p->forward);
     batcher_init(&p->batcher, &p->workspace, chunk_rows, MAX_PREFILL_BATCH);
     p->hidden = workspace_add(&p->workspace, 1 + chunk_rows, width * sizeof(float));
+    if (plan_has_tower(&model->plan))
+        p->vision = vision_new(model, &p->workspace, chunk_rows);
     p->zeros = xcalloc(width, sizeof(float));
     if (workspace_check(&p->workspace, error))
         return p;
@@ -37,11 +42,60 @@ Prefiller *prefiller_new(const Model *model, int chunk_rows, Error *error) {
 void prefiller_free(Prefiller *p) {
     if (!p)
         return;
+    vision_free(p->vision);
     batcher_free(&p->batcher);
     workspace_free(&p->workspace);
     free(p->zeros);
     free(p);
 }
+
+/* Images */
+
+static Chunk next_chunk(const Prompt *prompt, int rows) {
+    int start = prompt->computed;
+    return (Chunk){prompt->ids, prompt->images, start, MIN(prompt->count, start + rows)};
+}
+
+bool prompt_has_image_within(const Prompt *prompt, int rows) {
+    Chunk chunk = next_chunk(prompt, rows);
+    for (int i = 0; i < prompt->images.count; i++)
+        if (chunk_has_image(&chunk, &prompt->images.items[i]))
+            return true;
+    return false;
+}
+
+bool prompt_is_inside_image(const Prompt *prompt) {
+    return prompt_has_image_within(prompt, 0);
+}
+
+static const PromptImage *missing_image(const Prefiller *p, const Prompt *prompt) {
+    Chunk chunk = next_chunk(prompt, p->forward.max_rows);
+    REQUIRE(p->vision || !prompt->images.count);
+    return p->vision ? vision_missing(p->vision, &chunk) : NULL;
+}
+
+const PromptImage *prefiller_prepare(Prefiller *p, Prompt *first, Error *error) {
+    const PromptImage *image = missing_image(p, first);
+    if (!image)
+        return NULL;
+    double start = clock_ms();
+    bool ok = vision_open(p->vision, first->images, image, error);
+    first->encode_ms += (float)(clock_ms() - start);
+    return ok ? NULL : image;
+}
+
+static bool encode(const Prefiller *p, Prompt *prompt, Error *error) {
+    Backend *backend = p->model->backend;
+    double start = clock_ms();
+    profile_begin("encode image", 0);
+    prompt->images_encoded += vision_step(p->vision);
+    bool ok = backend->finish(backend, error);
+    profile_end();
+    prompt->encode_ms += (float)(clock_ms() - start);
+    return ok;
+}
+
+/* Passes */
 
 static void add_prompt(Prefiller *p, const Prompt *prompt) {
     const Lease *lease = prompt->lease;
@@ -61,6 +115,10 @@ static void add_prompt(Prefiller *p, const Prompt *prompt) {
                 (SnapshotPoint){sequence->first_row + row, lease->snapshots[i].slot};
     }
     batcher_add_chain(&p->batcher, prompt->ids + start, rows);
+    Chunk chunk = next_chunk(prompt, rows);
+    REQUIRE(!sequence->first_row || !prompt_has_image_within(prompt, rows));
+    if (prompt->images.count)
+        vision_place(p->vision, &chunk, p->batcher.rows + sequence->first_row);
 }
 
 /* Takes the vector before the sequence from its source slot, and then gives its slots theirs. That
@@ -92,6 +150,8 @@ bool prefiller_run(Prefiller *p, Prompt *const *prompts, int count, Error *error
     const ModelPlan *plan = &p->model->plan;
     Backend *backend = p->model->backend;
     Batcher *batcher = &p->batcher;
+    if (missing_image(p, prompts[0]))
+        return encode(p, prompts[0], error);
     profile_begin("chunk", 0);
     backend->mark(backend, MARK_START);
     batcher_begin(batcher);
@@ -105,6 +165,10 @@ bool prefiller_run(Prefiller *p, Prompt *const *prompts, int count, Error *error
         profile_describe("%d tokens after %d", tokens, prompts[0]->computed);
     else
         profile_describe("%d tokens of %d requests", tokens, count);
+    Chunk first = next_chunk(prompts[0], p->forward.max_rows);
+    p->forward.images = prompt_has_image_within(prompts[0], p->forward.max_rows)
+                            ? vision_rows(p->vision, &first, tokens, batch->row_count)
+                            : (ImageRows){0};
 
     forward_target(&p->forward, &batcher->ops, batch, p->hidden + plan->config.hidden);
     batcher_replay(batcher);

@@ -168,6 +168,11 @@ static void on_step(evutil_socket_t fd, short what, void *argument) {
     Worker *worker = argument;
     if (!worker->kind->has_work(worker->state))
         return;
+    if (worker->kind->prepare_step && !worker->kind->prepare_step(worker->state)) {
+        death_set_requests(NULL, 0);
+        schedule_step(worker);
+        return;
+    }
     Error error;
     profile_begin("turn", 0);
     turn_take(&worker->turn);
@@ -223,6 +228,7 @@ static bool warm_up(const Worker *worker, Error *error) {
     AUTO_FREE Model *own = xmemdup(model, sizeof *model);
     own->pools[POOL_PAGES].base = workspace_add(&memory, lease.pages_count, kv_page_bytes(&kv));
     own->pools[POOL_SLOTS].base = workspace_add(&memory, 1, model_states(model).slot_bytes);
+    own->plan.tower.config.layers = 0; /* which would only take memory */
     Prompt prompt = {&lease, ids, .count = COUNT_OF(ids)};
     Prefiller *prefiller =
         workspace_check(&memory, error) ? prefiller_new(own, prompt.count, error) : NULL;

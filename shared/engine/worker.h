@@ -18,6 +18,9 @@ typedef struct WorkerKind {
     /* NULL, or before `start` on a GPU: goes on from a scratch prompt that has been prefilled, with
      * the kernels that prefill doesn't use. */
     bool (*warm_up)(const Model *model, const Options *options, const Prompt *prompt, Error *error);
+    /* NULL, or before each step: what is for the host alone, and so keeps no worker from the
+     * device. False if no step is to follow. */
+    bool (*prepare_step)(void *state);
     const struct WorkerKind *pooling; /* NULL, or what it is for a model that embeds or reranks */
 } WorkerKind;
 

@@ -20,12 +20,16 @@ void pass_affine(const Pass *p, Weight weight, Weight bias, LinearOp op) {
 
 void pass_encoder_attention(const Pass *p, const LayerPlan *layer, const float *input,
                             EncoderAttentionOp shape) {
-    const Forward *f = p->forward;
-    pass_qkv(p, layer, (LinearOp){.input = input, .output = f->projected});
-    shape.input = f->projected;
-    shape.output = f->mixed;
+    pass_qkv(p, layer, (LinearOp){.input = input, .output = p->forward->projected});
+    shape.input = p->forward->projected;
     shape.rows = p->rows;
-    ops_add(p->ops, (Op){OP_ENCODER_ATTENTION, .encoder_attention = shape});
+    pass_encoder_queries(p, layer, shape);
+}
+
+void pass_encoder_queries(const Pass *p, const LayerPlan *layer, EncoderAttentionOp op) {
+    const Forward *f = p->forward;
+    op.output = f->mixed;
+    ops_add(p->ops, (Op){OP_ENCODER_ATTENTION, .encoder_attention = op});
     pass_affine(p, layer->o_proj, layer->o_bias,
                 (LinearOp){.input = f->mixed, .output = f->residual, .mode = LINEAR_ADD});
 }

@@ -28,5 +28,8 @@ void pass_encoder_attention(const Pass *pass, const LayerPlan *layer, const floa
                             EncoderAttentionOp shape);
 void pass_gelu_mlp(const Pass *pass, const LayerPlan *layer, const float *input, LinearMode gelu);
 
+/* The first of those from after pass_qkv(), where the pass's rows are only the queries of `op`. */
+void pass_encoder_queries(const Pass *pass, const LayerPlan *layer, EncoderAttentionOp op);
+
 /* The form of GELU that transformers knows by the name under `key`, which is "gelu" by default. */
 bool config_gelu(const json_object *json, const char *key, LinearMode *gelu, Error *error);

@@ -31,6 +31,8 @@ typedef void LayerTensors(Planner *planner, const ModelConfig *config, LayerPlan
  * that has the row's tensor, or else the last. False if the checkpoint lacks that tensor. */
 bool planner_enter(Planner *planner, const char *const *prefixes, const TensorRow *row);
 
+bool planner_is_gguf(const Planner *planner);
+
 /* The tensor of that name, after the prefix, or NULL. */
 const Tensor *planner_find(const Planner *planner, const char *name);
 
@@ -74,7 +76,8 @@ void pass_linear(const Pass *pass, Weight weight, LinearOp op);
  * values lie side by side. */
 void pass_qkv(const Pass *pass, const LayerPlan *layer, LinearOp op);
 
-/* output = scale * table[token], and the same for the residual and the embedding. */
+/* output = scale * table[token], and the same for the residual and the embedding, where the
+ * rows of images get theirs. */
 void pass_look_up(const Pass *pass, Weight table, float scale, float *output);
 void pass_embed(const Pass *pass, float scale);
 

@@ -53,10 +53,18 @@ size_t forward_experts_bytes(const Model *model, int max_rows) {
     return experts_scratch_bytes(model, max_rows) + choices_bytes(&model->plan, max_rows);
 }
 
+void forward_check_gemm(const Forward *f, Weight weight, int rows) {
+    Backend *backend = f->model->backend;
+    Matrix matrix = matrix_of(f, weight);
+    Error warning;
+    if (backend->check_gemms && weight.rows &&
+        !backend->check_gemms(backend, &matrix, rows, &warning))
+        log_warning("%s", warning.text);
+}
+
 /* Has the backend check its GEMMs on the first matrix of each shape. */
 static void check_gemms(const Forward *f, int max_tree_rows) {
     const ModelPlan *plan = &f->model->plan;
-    Backend *backend = f->model->backend;
     AUTO_FREE Weight *weights =
         xcalloc(LAYER_MATRICES * plan->layer_count + NETWORK_COUNT + 1, sizeof *weights);
     Weight *end = weights;
@@ -70,14 +78,10 @@ static void check_gemms(const Forward *f, int max_tree_rows) {
         while (first->format != weight->format || first->rows != weight->rows ||
                first->columns != weight->columns || first->experts != weight->experts)
             first++;
-        if (first != weight || !weight->rows)
-            continue;
-        Matrix matrix = matrix_of(f, *weight);
         /* Only trees need logits, and a stack shares only its format's conversion with GEMMs. */
         int rows = weight == end - 1 ? MAX(max_tree_rows, 1) : weight->experts ? 1 : f->max_rows;
-        Error warning;
-        if (!backend->check_gemms(backend, &matrix, rows, &warning))
-            log_warning("%s", warning.text);
+        if (first == weight)
+            forward_check_gemm(f, *weight, rows);
     }
 }
 
@@ -141,7 +145,10 @@ void pass_look_up(const Pass *p, Weight table, float scale, float *output) {
 }
 
 void pass_embed(const Pass *p, float scale) {
-    pass_look_up(p, p->forward->model->plan.embedding, scale, p->forward->residual);
+    const Forward *f = p->forward;
+    pass_look_up(p, f->model->plan.embedding, scale, f->images.text ?: f->residual);
+    if (f->images.text)
+        forward_gather(f, p->ops, f->images.embeddings, f->images.sources, p->rows, f->residual);
 }
 
 void pass_norm(const Pass *p, Weight weight, NormOp op) {
@@ -220,6 +227,7 @@ static void attend(const Pass *p, const LayerPlan *layer, float scale, float *ou
                       .epsilon = p->config->epsilon,
                       .frequencies = pass_array(p, plan->frequencies) +
                                      (layer->is_sliding ? MAX_HEAD_DIM / 2 : 0),
+                      .rope_axes = f->images.rope_axes,
                       .rotary_dim = rope->dim,
                       .rope_scale = rope->scale,
                       .window = layer->is_sliding ? p->config->window : 0,

@@ -5,6 +5,15 @@
 #include "model/device.h"
 #include "model/model.h"
 
+/* For a pass that has tokens of images. Row r starts as embeddings[sources[r]], once the embeddings
+ * of all the rows' ids have been put at `text`, which is a part of that table. */
+typedef struct {
+    const float *embeddings;
+    float *text;
+    const int32_t *sources;
+    const uint8_t *rope_axes; /* see AttentionOp */
+} ImageRows;
+
 /* The activations of one pass. */
 typedef struct {
     const Model *model;
@@ -21,6 +30,8 @@ typedef struct {
      * its own beyond those. */
     ExpertChoice *choices;
     void *experts_scratch;
+
+    ImageRows images; /* the caller's to set; zeros for text alone */
 } Forward;
 
 /* What the experts add to the activations of a pass. */
@@ -30,6 +41,9 @@ size_t forward_experts_bytes(const Model *model, int max_rows);
  * checks its GEMMs on them. */
 void forward_init(Forward *forward, const Model *model, Workspace *workspace, int max_rows,
                   int max_tree_rows);
+
+/* What forward_init() does for each shape of matrix, with up to so many rows. */
+void forward_check_gemm(const Forward *f, Weight weight, int rows);
 
 /* For prefill: has the backend check and time its attention over the whole context. */
 void forward_check_attention(const Forward *f);

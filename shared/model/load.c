@@ -133,7 +133,7 @@ static void clear_rows(Band band) {
         band.row_scales[row] = 1;
 }
 
-/* An expert's last band may end with padding. */
+/* The last band of an expert or of a tower's matrix may end with padding. */
 static void load_band(void *context, int task, int thread) {
     (void)thread;
     const Slice *slice = context;
@@ -186,8 +186,10 @@ static bool load_matrix(Backend *backend, Threads *threads, const Recipe *recipe
                         Error *error) {
     const Weight *weight = &recipe->weight;
     Matrix matrix = {weight->format, weight_held_rows(*weight), weight->columns, data};
-    MatrixJob job = {backend,        matrix,
-                     weight->rows,   recipe->sources[0].codes ? recipe : NULL,
+    int rows = 0; /* without a tower's padding */
+    for (int i = 0; i < recipe->source_count; i++)
+        rows += recipe->sources[i].rows;
+    MatrixJob job = {backend,        matrix,        rows, recipe->sources[0].codes ? recipe : NULL,
                      weight->offset, .error = error};
     if (weight->experts)
         threads_run(threads, weight->experts, load_expert, &job);
@@ -271,5 +273,7 @@ bool checkpoint_load(const Checkpoint *checkpoint, Backend *backend, void *weigh
     threads_free(pool);
     if (!backend->is_host && checkpoint->container)
         tensors_forget(&checkpoint->container->tensors);
+    if (!backend->is_host && checkpoint->mmproj)
+        tensors_forget(&checkpoint->mmproj->tensors);
     return ok && backend->finish(backend, error);
 }

@@ -2,6 +2,7 @@
  * to workers of the same build, which therefore never open the checkpoint. */
 #pragma once
 
+#include "image/processor.h"
 #include "model/config.h"
 
 /* A matrix in the backend's layout, or a plain FP32 array. It has no rows if the model lacks it. */
@@ -98,6 +99,40 @@ typedef struct {
     Weight pooler, pooler_bias, head_bias;          /* of a classifier, whose head has one row */
 } EncoderPlan;
 
+/* A vision tower is a network too, with a shape of its own and no KV. It turns the patches of an
+ * image into embeddings for the others. Its widths are padded to MATRIX_COLUMN_UNIT with zeros. */
+enum { MAX_TOWER_LAYERS = 48 };
+
+typedef struct {
+    int type; /* its index in `tower_types` */
+    int hidden, intermediate, layers, heads;
+    int output; /* the text model's hidden size */
+    int side;   /* of its square of learned positions */
+    int frames; /* copies of a patch in the input of `patches` */
+    float epsilon;
+    LinearMode activation;
+    float rope_theta; /* 0 without RoPE */
+    /* Of the text model's multimodal RoPE, which interleaves the axes: the pairs of each. */
+    int rope_sections[ROPE_AXES];
+    ImageProcessor processor;
+} TowerConfig;
+
+static inline int tower_token_patches(const TowerConfig *config) {
+    return config->processor.merge * config->processor.merge;
+}
+
+static inline int tower_patch_values(const TowerConfig *config) {
+    return 3 * config->frames * config->processor.patch * config->processor.patch;
+}
+
+typedef struct {
+    TowerConfig config; /* with no layers if the model takes no images */
+    Weight patches, patches_bias, positions;
+    Weight second_frame; /* adds to `patches`, in a file that keeps the frames apart */
+    LayerPlan layers[MAX_TOWER_LAYERS];
+    Weight norm, norm_bias, projector[2], projector_bias[2];
+} TowerPlan;
+
 enum { MAX_PLAN_LAYERS = MAX_LAYERS + 1 };
 
 typedef struct {
@@ -108,6 +143,7 @@ typedef struct {
     EncoderPlan encoder;
     LayerPlan layers[MAX_PLAN_LAYERS]; /* of each network in turn; their KV is in that order too */
     int layer_count;
+    TowerPlan tower;
     /* Of the target. The first two count those that store KV, without a window and with one. */
     int attention_layers, sliding_layers, delta_layers, sparse_layers;
     bool cyclic_heads;   /* see StatePool */
@@ -119,6 +155,10 @@ typedef struct {
 
 static inline bool plan_has_mtp(const ModelPlan *plan) {
     return plan->networks[NETWORK_DRAFTER].layer_count > 0;
+}
+
+static inline bool plan_has_tower(const ModelPlan *plan) {
+    return plan->tower.config.layers > 0;
 }
 
 typedef enum { POOL_WEIGHTS, POOL_PAGES, POOL_SLOTS, POOL_COUNT } PoolIndex;

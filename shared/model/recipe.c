@@ -7,7 +7,7 @@
 #include "base/floats.h"
 #include "base/memory.h"
 #include "checkpoint/stored.h"
-#include "model/family.h"
+#include "model/tower_type.h"
 #include "model/traffic.h"
 
 enum { WEIGHT_ALIGNMENT = 256 };
@@ -33,17 +33,17 @@ struct Planner {
 
 /* Names */
 
-static bool is_gguf(const Planner *planner) {
+bool planner_is_gguf(const Planner *planner) {
     return planner->container && planner->container->gguf;
 }
 
 static TensorName name_of(const Planner *planner, const TensorRow *row) {
-    return tensor_name("%s%s", planner->prefix, is_gguf(planner) ? row->gguf : row->name);
+    return tensor_name("%s%s", planner->prefix, planner_is_gguf(planner) ? row->gguf : row->name);
 }
 
 static const Tensor *find_row(const Planner *planner, const TensorRow *row) {
     const Tensor *tensor = container_find(planner->container, name_of(planner, row).text);
-    return tensor || !is_gguf(planner) || !row->gguf_else
+    return tensor || !planner_is_gguf(planner) || !row->gguf_else
                ? tensor
                : container_find(planner->container, row->gguf_else);
 }
@@ -80,16 +80,16 @@ TensorName recipe_name(const Recipe *recipe, int source, int expert) {
 /* GGUF numbers its blocks through all the networks, and puts all of a drafter in its block. */
 static void enter_layer(Planner *planner, int layer) {
     planner->layer = layer;
-    if (is_gguf(planner) && layer == NO_LAYER)
+    if (planner_is_gguf(planner) && layer == NO_LAYER)
         planner->prefix[0] = '\0';
-    else if (is_gguf(planner))
+    else if (planner_is_gguf(planner))
         snprintf(planner->prefix, sizeof planner->prefix, "blk.%d.", layer);
 }
 
 bool planner_enter(Planner *planner, const char *const *prefixes, const TensorRow *row) {
     enter_layer(planner,
                 planner->network == NETWORK_TARGET ? NO_LAYER : planner->plan->layer_count);
-    if (!planner->container || is_gguf(planner))
+    if (!planner->container || planner_is_gguf(planner))
         return !planner->container || find_row(planner, row);
     for (; *prefixes; prefixes++) {
         snprintf(planner->prefix, sizeof planner->prefix, "%s", *prefixes);
@@ -130,7 +130,7 @@ static bool describe_joined(Planner *planner, const Tensor *joined, const Tensor
 }
 
 static bool describe_apart(Planner *planner, const TensorRow *row, Recipe *recipe, int source) {
-    if (!recipe->weight.experts || is_gguf(planner)) {
+    if (!recipe->weight.experts || planner_is_gguf(planner)) {
         const Tensor *tensor = find_row(planner, row);
         return require(planner, tensor, name_of(planner, row).text) &&
                describe_joined(planner, tensor, NULL, recipe, source, source + 1);
@@ -178,13 +178,13 @@ static bool read_kv_scale(Planner *planner, const TensorRow *row) {
 
 static bool find_sources(Planner *planner, const TensorRow *rows, Recipe *recipe) {
     const ModelConfig *config = &planner->plan->config;
-    const char *joined_name = is_gguf(planner) ? rows->gguf_joined : rows->joined;
+    const char *joined_name = planner_is_gguf(planner) ? rows->gguf_joined : rows->joined;
     const Tensor *joined = joined_name ? planner_find(planner, joined_name) : NULL;
     int experts = recipe->weight.experts;
     for (int i = 0; experts && i < recipe->source_count; i++)
         recipe->experts[i] = xcalloc(experts, sizeof(StoredMatrix));
-    if (joined && !describe_joined(planner, joined, is_gguf(planner) ? NULL : rows, recipe, 0,
-                                   recipe->source_count))
+    if (joined && !describe_joined(planner, joined, planner_is_gguf(planner) ? NULL : rows, recipe,
+                                   0, recipe->source_count))
         return false;
     for (int i = 0; i < recipe->source_count; i++) {
         TensorUse use = rows[i].use;
@@ -197,7 +197,7 @@ static bool find_sources(Planner *planner, const TensorRow *rows, Recipe *recipe
         if ((use == AS_EMBEDDING || use == AS_HEAD) && recipe->sources[i].order)
             return tensor_refuse(recipe->sources[i].codes, planner->error,
                                  "an embedding or a head with act-order is not supported");
-        if ((use == AS_QUERIES || use == AS_KEYS) && is_gguf(planner) &&
+        if ((use == AS_QUERIES || use == AS_KEYS) && planner_is_gguf(planner) &&
             family_of(config)->gguf_pairs_rows)
             recipe->sources[i].paired_rows = config->head_dim;
     }
@@ -242,6 +242,10 @@ static Weight place(Planner *planner, Recipe recipe) {
     }
     for (int i = 0; i < recipe.source_count; i++)
         weight->rows += recipe.sources[i].rows;
+    if (recipe.layer == IN_TOWER && recipe_is_matrix(&recipe))
+        weight->columns = ROUND_UP(weight->columns, MATRIX_COLUMN_UNIT);
+    if (recipe.layer == IN_TOWER)
+        weight->rows = ROUND_UP(weight->rows, MATRIX_COLUMN_UNIT);
     const Backend *backend = planner->backend;
     Weight held = *weight;
     held.rows = weight_held_rows(*weight);
@@ -419,6 +423,25 @@ static void add_network(Planner *planner, NetworkIndex index) {
         type->tensors(planner, planner->plan, &planner->plan->networks[index]);
 }
 
+/* Its tensors are 16-bit in most quantised checkpoints too. Fewer than 8 bits cost it more than
+ * they do a language model, and would save little. */
+static void add_tower(Planner *planner, TowerPlan *tower, Quant quant) {
+    const TowerType *type = tower_types[tower->config.type];
+    planner->container = planner->checkpoint->mmproj ?: planner->container;
+    planner->quant = quant == QUANT_NONE ? QUANT_NONE : QUANT_Q8;
+    planner->network = NETWORK_TARGET;
+    planner_enter(planner, type->prefixes, &(TensorRow){.name = type->witness, .gguf = ""});
+    planner->layer = IN_TOWER;
+    type->tensors(planner, tower);
+    TensorName layers = planner_is_gguf(planner)
+                            ? tensor_name("v.blk")
+                            : tensor_name("%s%s", planner->prefix, type->layers);
+    for (int i = 0; i < tower->config.layers; i++) {
+        snprintf(planner->prefix, sizeof planner->prefix, "%.48s.%d.", layers.text, i);
+        type->layer_tensors(planner, &tower->config, &tower->layers[i]);
+    }
+}
+
 /* The KV format */
 
 /* A normalised key is sqrt(head_dim) long before the norm's weights apply, and RoPE only turns it.
@@ -456,7 +479,7 @@ static Format commonest_format(const Checkpoint *checkpoint) {
     Format commonest = FORMAT_F32;
     for (int i = 0; i < checkpoint->recipe_count; i++) {
         const Weight *weight = &checkpoint->recipes[i].weight;
-        if (checkpoint->recipes[i].layer != NO_LAYER)
+        if (checkpoint->recipes[i].layer >= 0)
             parameters[weight->format] += weight_parameters(*weight);
         if (parameters[weight->format] > parameters[commonest])
             commonest = weight->format;
@@ -475,15 +498,14 @@ bool checkpoint_replan(Checkpoint *checkpoint, const Backend *backend, const Opt
                        .is_first = !checkpoint->recipes,
                        .error = error,
                        .quant = options->quant};
-    ModelConfig config = plan->config;
     free_experts(checkpoint->recipes, checkpoint->recipe_count);
-    *checkpoint = (Checkpoint){
-        .plan.config = config, .container = checkpoint->container, .recipes = checkpoint->recipes};
+    *plan = (ModelPlan){plan->config, .tower.config = plan->tower.config};
+    checkpoint->parameters = checkpoint->recipe_count = 0;
     /* Whoever quantised a checkpoint chose which layers to spare. */
     bool spares = options->quant == QUANT_AUTO && checkpoint_is_quantised(checkpoint);
     if (options->quant == QUANT_AUTO)
         planner.quant = spares ? QUANT_NONE : QUANT_Q8;
-    plan->cyclic_heads = is_gguf(&planner);
+    plan->cyclic_heads = planner_is_gguf(&planner);
     add_network(&planner, NETWORK_TARGET);
 
     if (spares)
@@ -495,6 +517,8 @@ bool checkpoint_replan(Checkpoint *checkpoint, const Backend *backend, const Opt
     }
     checkpoint->format = commonest_format(checkpoint);
     plan->kv_type = options->kv_type == KV_AUTO ? kv_type_for(&planner) : options->kv_type;
+    if (plan_has_tower(plan))
+        add_tower(&planner, &plan->tower, options->quant);
     return !planner.failed;
 }
 
@@ -555,6 +579,7 @@ void checkpoint_close(Checkpoint *checkpoint) {
     if (!checkpoint)
         return;
     container_close(checkpoint->container);
+    container_close(checkpoint->mmproj);
     free_experts(checkpoint->recipes, checkpoint->recipe_count);
     free(checkpoint->recipes);
     free(checkpoint);

@@ -32,13 +32,13 @@ static inline bool use_is_exact(TensorUse use) {
     return use == AS_EXACT || use == AS_ROUTER;
 }
 
-enum { NO_LAYER = -1, PREFIX_BYTES = 64 };
+enum { NO_LAYER = -1, IN_TOWER = -2, PREFIX_BYTES = 64 };
 
 /* The sources' rows follow one another, but a gate's and an up projection's take turns, GATE_GROUP
  * rows at a time. In a stack that holds for each expert. */
 typedef struct {
     Weight weight;
-    int layer; /* or NO_LAYER; what the drafter has outside its layer counts as in it */
+    int layer; /* NO_LAYER or IN_TOWER; what the drafter has outside its layer counts as in it */
     int source_count;
     TensorUse uses[MAX_PARTS];
     char prefix[PREFIX_BYTES];       /* of the names */
@@ -76,6 +76,9 @@ typedef struct {
     Container *container; /* NULL for random weights */
     Recipe *recipes;      /* in the order of their offsets */
     int recipe_count;
+    /* For checkpoint_add_tower() to set */
+    Container *mmproj; /* NULL, unless the tower has a file of its own */
+    Error no_images;   /* why a model that might take images doesn't; or empty */
 } Checkpoint;
 
 static inline bool checkpoint_is_quantised(const Checkpoint *checkpoint) {

@@ -66,8 +66,8 @@ void llama_layer_tensors(Planner *planner, const ModelConfig *c, LayerPlan *l) {
     llama_mlp_tensors(planner, c, l);
 }
 
-const char *const llama_prefixes[] = {"model.language_model.", "language_model.model.", "model.",
-                                      NULL};
+const char *const llama_prefixes[] = {"model.language_model.", "language_model.model.",
+                                      "model.text_model.", "model.", NULL};
 
 void llama_tensors(Planner *planner, ModelPlan *plan, Network *network) {
     static const char *const head_prefixes[] = {"language_model.", "", NULL};

@@ -1,6 +1,6 @@
 /* The families that are served. A file here defines each NAME_family: a mixture shares its dense
  * sibling's. */
-#include "model/family.h"
+#include "model/tower_type.h"
 
 /* clang-format off */
 #define FAMILIES(X)   \
@@ -18,7 +18,9 @@
     X(roberta)        \
     X(xlm_roberta)    \
     X(mistral)        \
-    X(llama)
+    X(llama)          \
+    X(idefics3)       \
+    X(smolvlm)
 /* clang-format on */
 
 #define DECLARE(name) extern const Family name##_family;
@@ -26,3 +28,6 @@ FAMILIES(DECLARE)
 
 #define ADDRESS(name) &name##_family,
 const Family *const families[] = {FAMILIES(ADDRESS) NULL};
+
+extern const TowerType qwen3_5_tower, smolvlm_tower;
+const TowerType *const tower_types[] = {&qwen3_5_tower, &smolvlm_tower, NULL};

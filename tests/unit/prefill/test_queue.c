@@ -4,9 +4,10 @@
 
 enum { CHUNK = 10, LONGEST = 1000 };
 
+static const int32_t ids[LONGEST];
+
 static void add_job(PrefillQueue *queue, int request, const PrefillJob *job, int count) {
-    static const int32_t ids[LONGEST];
-    queue_add(queue, request, job, ids, count);
+    queue_add(queue, request, job, ids, count, (PromptImages){0});
 }
 
 /* A request's number is its rank. */
@@ -27,7 +28,7 @@ static uint64_t run_pass(PrefillQueue *queue) {
         prompt->computed += rows;
         requests |= 1ULL << pass[i]->request % 64;
         if (prompt->computed == prompt->count)
-            queue_drop(pass[i]);
+            queue_drop(queue, pass[i]);
     }
     return requests;
 }
@@ -109,4 +110,32 @@ TEST_EACH(a_suspect_neither_takes_others_along_nor_joins_them, 3) {
     uint64_t first = run_pass(&queue), second = run_pass(&queue);
     ck_assert_uint_eq(_i ? second : first, 1 << _i);
     ck_assert(LIST_EMPTY(&queue.prompts));
+}
+
+static void add_with_image(PrefillQueue *queue, int request, int count, int start, int end) {
+    PromptImage image = {.start = start, .end = end};
+    queue_add(queue, request, &(PrefillJob){.rank = request}, ids, count,
+              prompt_images_at(&image, 1));
+}
+
+TEST(an_image_is_not_interrupted_by_another_but_text_goes_on) {
+    PrefillQueue queue = {.chunk_rows = CHUNK};
+    QueuedPrompt *pass[MAX_PREFILL_BATCH];
+    add_with_image(&queue, 0, 10 * CHUNK, 2, 4 * CHUNK - 1);
+    queue_next_pass(&queue, pass); /* a step of encoding, which computes no rows */
+    add_with_image(&queue, 1, 4, 1, 3);
+    add(&queue, 2, 0, 1);
+    while (queue_find(&queue, 0)->prompt.computed < 4 * CHUNK)
+        ck_assert_uint_eq(run_pass(&queue) & 1 << 1, 0);
+    ck_assert(!queue_find(&queue, 2));
+    ck_assert(run_pass(&queue) == 1 << 1 || run_pass(&queue) == 1 << 1);
+    queue_abandon(&queue, -1);
+}
+
+TEST(spare_rows_go_to_no_image) {
+    PrefillQueue queue = {.chunk_rows = CHUNK};
+    add(&queue, 0, 0, 1);
+    add_with_image(&queue, 1, 4, 1, 3);
+    ck_assert_uint_eq(run_pass(&queue), 1 << 0);
+    ck_assert_uint_eq(run_pass(&queue), 1 << 1);
 }

@@ -1,0 +1,15 @@
+/* Finds a checkpoint's vision tower, among its own tensors or in an mmproj file. */
+#pragma once
+
+#include "model/recipe.h"
+
+/* Plans the checkpoint at `path` again, with its tower if it has one that `options` want. A tower
+ * that can't be used is warned of and left out, and fails this only if --mmproj named it. */
+bool checkpoint_add_tower(Checkpoint *checkpoint, const char *path, const Backend *backend,
+                          const Options *options, Error *error);
+
+/* The next plan has no tower, and `no_images` says why. */
+void checkpoint_drop_tower(Checkpoint *checkpoint, const char *reason);
+
+#define IMAGE_PROCESSOR_FILE "preprocessor_config.json"
+#define PROCESSOR_FILE "processor_config.json"
