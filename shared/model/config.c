@@ -285,6 +285,12 @@ bool config_read(const char *folder, ModelConfig *config, Error *error) {
            (check_pipeline(config, error) || error_wrap(error, "%s", folder));
 }
 
+bool config_check_generates(const ModelConfig *config, Error *error) {
+    return !config_pools(config) ||
+           error_set(error, "this takes a model that generates text, and that one %s",
+                     pipeline_verb(&config->pipeline));
+}
+
 /* GGUF: its metadata is restated as the config.json that it came from, so that one reader checks
  * both. */
 

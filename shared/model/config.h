@@ -58,6 +58,9 @@ bool config_read(const char *folder, ModelConfig *config, Error *error);
 bool config_parse(const json_object *root, ModelConfig *config, Error *error);
 bool config_from_gguf(const Container *container, ModelConfig *config, Error *error);
 
+/* Refuses a model that pools, for the tools that measure generation. */
+bool config_check_generates(const ModelConfig *config, Error *error);
+
 /* For a family's own keys. */
 
 enum { NO_DEFAULT = -1 };

@@ -33,3 +33,8 @@ bool pipeline_read(const char *path, Pipeline *pipeline, Error *error);
 bool pipeline_list_files(const char *folder, Buffer *names, Error *error);
 
 const char *pooling_name(Pooling pooling);
+
+/* For messages, of a model that doesn't generate. */
+static inline const char *pipeline_verb(const Pipeline *pipeline) {
+    return pipeline->task == TASK_EMBED ? "embeds" : "reranks";
+}

@@ -124,6 +124,31 @@ def test_fetches_only_what_is_needed_with_progress(home, hub):
     assert not any(hub.fetches(name) for name in UNNEEDED)
 
 
+def test_an_embedding_model_gets_its_modules_also_after_transformers(home, hub):
+    kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
+    modules = [{"path": at, "type": f"sentence_transformers.models.{x}"} for at, x in kinds.items()]
+    config = small_models.config_of("qwen3")
+    own = {
+        "config.json": json.dumps(config).encode(),
+        WEIGHTS: safetensors.numpy.save(small_models.tensors_of(config)),
+        "modules.json": json.dumps(modules).encode(),
+        "sentence_bert_config.json": b'{"max_seq_length": 64}',
+        "1_Pooling/config.json": b'{"pooling_mode_lasttoken": true}',
+    }
+    hub.files |= own | {"onnx/model.onnx": b"graph", "onnx/config.json": b"{}"}
+    for name in [*NEEDED, "modules.json"]:
+        home.hub_download(name)
+    home.succeeds()
+    assert home.snapshot() == NEEDED | own
+    hub.requests.clear()
+    home.succeeds()
+    assert hub.requests == []
+
+    shutil.rmtree(home.cache)
+    hub.files["1_Pooling/config.json"] = b'{"pooling_mode_max_tokens": true}'
+    home.fails('owner/model/1_Pooling/config.json: "pooling_mode_max_tokens" is not supported')
+
+
 def test_fetches_the_shards_that_the_index_names(home, hub):
     del hub.files[WEIGHTS]
     shards = ["a-1.safetensors", "a-2.safetensors"]

@@ -129,7 +129,11 @@ Checkpoint *bench_open_checkpoint(const char *synthetic, const Backend *backend,
     AUTO_FREE char *folder = download_if_missing(options->model, options->revision, error)
                                  ? checkpoint_locate(options->model, options->revision, error)
                                  : NULL;
-    return folder ? checkpoint_open(folder, backend, options, error) : NULL;
+    Checkpoint *checkpoint = folder ? checkpoint_open(folder, backend, options, error) : NULL;
+    if (checkpoint && config_check_generates(&checkpoint->plan.config, error))
+        return checkpoint;
+    checkpoint_close(checkpoint);
+    return NULL;
 }
 
 /* The largest whose server fits beside this process, or else the smallest. */

@@ -159,6 +159,8 @@ static bool measure(QualityBench *bench, Error *error) {
     return results_check_path(bench->json_path, error) &&
            layerwise_open(tested, &bench->options[TESTED], error) &&
            layerwise_open(reference, &bench->options[REFERENCE], error) &&
+           config_check_generates(&tested->checkpoint->plan.config, error) &&
+           config_check_generates(&reference->checkpoint->plan.config, error) &&
            check_models(bench, error) &&
            corpus_read(&bench->corpus, bench->path, bench->tokens, &reference->options,
                        &reference->checkpoint->plan.config, error) &&

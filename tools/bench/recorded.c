@@ -112,7 +112,8 @@ static bool load(Model *model, const Options *options, int pages, Error *error) 
     Checkpoint *checkpoint = backend ? checkpoint_open(folder, backend, options, error) : NULL;
     if (checkpoint)
         model->plan = checkpoint->plan;
-    bool ok = checkpoint && model_create_pools(model, pages, SLOTS, error) &&
+    bool ok = checkpoint && config_check_generates(&model->plan.config, error) &&
+              model_create_pools(model, pages, SLOTS, error) &&
               checkpoint_load(checkpoint, backend, model->pools[POOL_WEIGHTS].base,
                               options->threads, error);
     checkpoint_close(checkpoint);

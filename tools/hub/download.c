@@ -152,8 +152,8 @@ static bool preflight_check(Hub *hub, const char *settings, const Buffer *shards
 
 /* Downloading */
 
-/* Everything but the weights. These names are ours, and those of shards are checked, so no other
- * name from the hub ever becomes a path. */
+/* Everything but the weights. These names are ours, and those of shards and modules are checked, so
+ * no other name from the hub ever becomes a path. */
 static const char *const small_files[] = {
     "config.json",         "generation_config.json", "hf_quant_config.json",
     "tokenizer.json",      "tokenizer_config.json",  "special_tokens_map.json",
@@ -238,6 +238,22 @@ static bool fetch_weights(Hub *hub, const Buffer *names, const Buffer *model, co
     return ok;
 }
 
+static bool fetch_if_present(Hub *hub, const char *name, Error *error) {
+    return hub_has_file(hub, name) ? fetch_file(hub, name, name, error)
+                                   : note_absent(hub, name, error);
+}
+
+/* The settings of sentence-transformers, of which some are in folders. */
+static bool fetch_modules(Hub *hub, const char *snapshot, Error *error) {
+    AUTO(buffer_free) Buffer names = {0};
+    bool ok = fetch_if_present(hub, MODULES_FILE, error) &&
+              (pipeline_list_files(snapshot, &names, error) || refuse(hub, snapshot, error)) &&
+              (!names.length || hub_list_all(hub, error));
+    FOR_EACH_NAME(name, &names)
+        ok = ok && fetch_if_present(hub, name, error);
+    return ok;
+}
+
 /* The weights come last, so that a download which was cut short never passes for a whole one. */
 static bool fetch_safetensors(Hub *hub, Error *error) {
     HubFile file;
@@ -245,15 +261,13 @@ static bool fetch_safetensors(Hub *hub, Error *error) {
         !hub_describe(hub, "tokenizer.json", &file, error))
         return false;
     log_info("downloading %s to %s", hub->model, hub->folder);
-    for (size_t i = 0; i < COUNT_OF(small_files); i++) {
-        const char *name = small_files[i];
-        if (!(hub_has_file(hub, name) ? fetch_file(hub, name, name, error)
-                                      : note_absent(hub, name, error)))
+    for (size_t i = 0; i < COUNT_OF(small_files); i++)
+        if (!fetch_if_present(hub, small_files[i], error))
             return false;
-    }
     AUTO_FREE char *snapshot = xasprintf("%s/snapshots/%s", hub->folder, hub->commit);
     AUTO(buffer_free) Buffer weights = {0};
-    return hub_list_shards(snapshot, hub_has_file(hub, SAFETENSORS_FILE), &weights, error) &&
+    return fetch_modules(hub, snapshot, error) &&
+           hub_list_shards(snapshot, hub_has_file(hub, SAFETENSORS_FILE), &weights, error) &&
            fetch_weights(hub, &weights, &weights, snapshot, error);
 }
 
@@ -325,12 +339,28 @@ static bool has_settings(const char *folder, const char *commit) {
            (strcmp(method, "modelopt") != 0 || is_settled(folder, commit, "hf_quant_config.json"));
 }
 
+/* transformers fetches none of the modules' files, and a model that lacks them would pool
+ * otherwise. A decoder that embeds then looks like a chat model, but for its name. */
+static bool has_modules(const HubName *name, const char *commit, const char *snapshot) {
+    AUTO(buffer_free) Buffer names = {0};
+    Pipeline pipeline;
+    if (!pipeline_read(snapshot, &pipeline, &(Error){0}) || pipeline.task != TASK_GENERATE ||
+        strcasestr(name->repository, "embed"))
+        names_add(&names, MODULES_FILE);
+    bool has_all = pipeline_list_files(snapshot, &names, &(Error){0});
+    FOR_EACH_NAME(file, &names)
+        has_all &= is_settled(name->folder.text, commit, file);
+    return has_all;
+}
+
 /* What the cache has will serve, but the hub may have more that belongs to it. */
 static void complete_cached(const HubName *name, const char *found) {
     AUTO_FREE char *commit = hub_cached_commit(name);
     Error error;
     if (file_is_folder(found)) {
-        if (commit && !has_settings(name->folder.text, commit) && !fetch(name, commit, &error))
+        if (commit &&
+            !(has_settings(name->folder.text, commit) && has_modules(name, commit, found)) &&
+            !fetch(name, commit, &error))
             log_warning("serving the cached files, which may lack settings: %s", error.text);
     } else if (!gguf_fits_exactly(found, name->tag) && !fetch(name, commit, &error)) {
         log_warning("serving the cached %s: %s", basename(found), error.text);

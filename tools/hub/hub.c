@@ -154,8 +154,12 @@ bool hub_list(Hub *hub, const char *revision, Error *error) {
     return resolve_commit(hub, error) && list_files(hub, "", error);
 }
 
+bool hub_list_all(Hub *hub, Error *error) {
+    return list_files(hub, "?recursive=true", error);
+}
+
 bool hub_list_gguf(Hub *hub, Buffer *names, Error *error) {
-    if (!list_files(hub, "?recursive=true", error))
+    if (!hub_list_all(hub, error))
         return false;
     json_object_object_foreach(hub->files, name, entry) {
         (void)entry;

@@ -31,7 +31,10 @@ void hub_close(Hub *hub);
 /* Finds the commit of a branch, a tag or a commit, and lists its top folder. */
 bool hub_list(Hub *hub, const char *revision, Error *error);
 
-/* Lists the other folders too, and appends the paths of the GGUF files, if they are plain. */
+/* Lists the other folders too. */
+bool hub_list_all(Hub *hub, Error *error);
+
+/* Does that, and appends the paths of the GGUF files, if they are plain. */
 bool hub_list_gguf(Hub *hub, Buffer *names, Error *error);
 
 bool hub_has_file(const Hub *hub, const char *name);

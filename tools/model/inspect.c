@@ -6,6 +6,7 @@
 #include "base/memory.h"
 #include "checkpoint/hub_cache.h"
 #include "engine/budget.h"
+#include "engine/sizes.h"
 #include "model/device.h"
 #include "model/traffic.h"
 
@@ -25,8 +26,13 @@ typedef struct {
 } LayerSummary;
 
 /* "self_attn.q_proj.weight" is q, "linear_attn.in_proj_z.weight" is z, and
- * "mlp.experts.*.up_proj.weight" is experts.up. */
+ * "mlp.experts.*.up_proj.weight" is experts.up. BERT calls most of its matrices "dense". */
 static void shorten(TensorUse use, const char *name, char *out, size_t size) {
+    const char *dense = strstr(name, ".dense.");
+    if (dense) {
+        snprintf(out, size, "%.*s", (int)(dense - name), name);
+        return;
+    }
     const char *end = strrchr(name, '.'), *dot = memrchr(name, '.', end - name);
     const char *start = use == AS_EMBEDDING ? "embedding"
                         : use == AS_HEAD    ? "head"
@@ -73,8 +79,8 @@ static void summarise(const Checkpoint *checkpoint, LayerSummary *layers) {
     }
     for (int i = 0; i < plan->layer_count; i++) {
         const LayerPlan *layer = &plan->layers[i];
-        layers[i].has_kv_scales =
-            !layer->is_delta && (layer->key_scale != 1 || layer->value_scale != 1);
+        layers[i].has_kv_scales = !layer->is_delta && !plan->config.is_encoder &&
+                                  (layer->key_scale != 1 || layer->value_scale != 1);
     }
 }
 
@@ -141,8 +147,10 @@ static void print_layers(const Checkpoint *checkpoint) {
     const ModelConfig *config = &checkpoint->plan.config;
     LayerSummary *all = xcalloc(config->layers + 2, sizeof *all), *layers = all - NO_LAYER;
     summarise(checkpoint, layers);
-    print_group(config->tied_embeddings ? "embedding, which is also the head"
-                                        : "embedding and head",
+    print_group(!checkpoint->plan.head.rows ? "embedding"
+                : config->tied_embeddings && checkpoint->plan.head.rows > 1
+                    ? "embedding, which is also the head"
+                    : "embedding and head",
                 layers[NO_LAYER].bytes, &layers[NO_LAYER]);
     for (int i = 0; i < config->layers; i++)
         if (!layers[i].shown)
@@ -162,6 +170,17 @@ static void print_active(const ModelPlan *plan) {
            (double)traffic_of_pass(plan, 0).weights / GIB);
 }
 
+static void print_pipeline(const ModelConfig *config) {
+    const Pipeline *pipeline = &config->pipeline;
+    if (pipeline->task == TASK_EMBED)
+        printf("It embeds: %d dimensions, %s pooling, %snormalised\n", pooling_width(config),
+               pooling_name(pipeline->pooling), pipeline->normalizes ? "" : "not ");
+    else if (pipeline->reads_logits)
+        printf("It reranks, by the logits of tokens %d and %d\n", pipeline->yes, pipeline->no);
+    else
+        puts("It reranks, by a classifier");
+}
+
 static void print_model(const char *path, const Checkpoint *checkpoint) {
     const ModelPlan *plan = &checkpoint->plan;
     terminal_write(stdout, path, strlen(path));
@@ -170,14 +189,19 @@ static void print_model(const char *path, const Checkpoint *checkpoint) {
            plan_has_mtp(plan) ? ", an MTP head" : "", plan->config.max_positions);
     if (plan->config.experts)
         print_active(plan);
+    if (config_pools(&plan->config))
+        print_pipeline(&plan->config);
     putchar('\n');
 }
 
 static void print_needs(const Model *model, const Needs *needs) {
-    printf("\nMemory for a context of %d tokens, on %s (%s)\n", needs->context,
-           model->backend->name, model->backend->description);
+    bool pools = config_pools(&model->plan.config);
+    printf("\nMemory for %s %d tokens, on %s (%s)\n", pools ? "inputs of up to" : "a context of",
+           needs->context, model->backend->name, model->backend->description);
     print_amount(needs->weights, "weights");
-    print_amount(needs->pages, model->plan.kv_type == KV_FP8 ? "KV cache (fp8)" : "KV cache (f16)");
+    if (!pools)
+        print_amount(needs->pages,
+                     model->plan.kv_type == KV_FP8 ? "KV cache (fp8)" : "KV cache (f16)");
     if (model->plan.delta_layers)
         print_amount(needs->slots, "recurrent state, and one snapshot");
     print_amount(needs->processes, "processes, by estimate");
@@ -193,8 +217,11 @@ static bool weigh(const Model *model, const Options *options, size_t free_bytes,
     print_needs(model, &needs);
     if (!budget_plan(model, options, free_bytes, &budget, error))
         return false;
-    printf("\nIt fits. A server would make room for %d tokens of KV and %d slots.\n",
-           budget.pages * PAGE_TOKENS, budget.slots);
+    if (config_pools(&model->plan.config))
+        puts("\nIt fits.");
+    else
+        printf("\nIt fits. A server would make room for %d tokens of KV and %d slots.\n",
+               budget.pages * PAGE_TOKENS, budget.slots);
     return true;
 }
 

@@ -13,6 +13,7 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/version.h"
+#include "model/pipeline.h"
 
 /* The folder */
 
@@ -20,17 +21,24 @@
 
 typedef bool FileAction(int folder, const char *name);
 
-/* Stops at the first failure, whose cause is in errno. */
-static bool for_each_file(const Staging *staging, FileAction *action) {
+/* A folder within comes after its own files. Stops at the first failure, whose cause is in errno.
+ */
+static bool for_each_file(int folder, FileAction *action) {
     AUTO(buffer_free) Buffer names = {0};
-    bool ok = file_list_open_folder(staging->fd, &names);
-    FOR_EACH_NAME(name, &names)
-        ok = ok && action(staging->fd, name);
+    bool ok = file_list_open_folder(folder, &names);
+    FOR_EACH_NAME(name, &names) {
+        if (!ok)
+            break;
+        int inner = openat(folder, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+        ok = (inner < 0 || for_each_file(inner, action)) && action(folder, name);
+        file_close(&inner);
+    }
     return ok;
 }
 
 static bool remove_file(int folder, const char *name) {
-    return unlinkat(folder, name, 0) == 0;
+    return unlinkat(folder, name, 0) == 0 ||
+           (errno == EISDIR && unlinkat(folder, name, AT_REMOVEDIR) == 0);
 }
 
 static bool flush_file(int folder, const char *name) {
@@ -62,12 +70,12 @@ bool staging_open(Staging *staging, const char *target, Error *error) {
         return is_taken && error_set(error, "another run is writing %s", staging->target);
     }
     staging->fd = fd;
-    return for_each_file(staging, remove_file) ||
+    return for_each_file(staging->fd, remove_file) ||
            error_set(error, "can't empty %s: %s", staging->path, strerror(errno));
 }
 
 bool staging_flush(const Staging *staging, Error *error) {
-    return (for_each_file(staging, flush_file) && fsync(staging->fd) == 0) ||
+    return (for_each_file(staging->fd, flush_file) && fsync(staging->fd) == 0) ||
            error_set(error, "can't write %s: %s", staging->path, strerror(errno));
 }
 
@@ -85,7 +93,7 @@ bool staging_commit(Staging *staging, Error *error) {
 
 void staging_close(Staging *staging) {
     if (staging->fd >= 0) {
-        for_each_file(staging, remove_file);
+        for_each_file(staging->fd, remove_file);
         rmdir(staging->path);
         close(staging->fd);
     }
@@ -193,6 +201,7 @@ static const char *const companions[] = {
     "preprocessor_config.json",
     "processor_config.json",
     "video_preprocessor_config.json",
+    MODULES_FILE,
     "LICENSE",
     "NOTICE",
 };
@@ -201,8 +210,10 @@ static bool copy_if_present(const char *source, const char *folder, const char *
                             Error *error) {
     FilePath path = file_path("%s/%s", source, name);
     AUTO(buffer_free) Buffer text = {0};
+    FilePath parent = file_path("%s/%.*s", folder, (int)(basename(name) - name), name);
     return !file_exists(path.text) ||
            (file_read_text(path.text, &text, error) &&
+            file_make_folders(parent.text, 0777, error) &&
             file_write_in(folder, name, buffer_text(&text), text.length, error));
 }
 
@@ -236,6 +247,8 @@ static void describe_in_config(json_object *config, const Metadata *metadata) {
         untie(config);
         untie(json_member(config, "text_config"));
     }
+    if (metadata->is_qwen3_reranker)
+        json_object_object_add(config, RERANKER_KEY, json_object_new_boolean(true));
     json_object *quantization = json_put_object(config, "quantization_config");
     json_object *group = json_put_object(json_put_object(quantization, "config_groups"), "group_0");
     if (metadata->is_w4a4)
@@ -265,6 +278,12 @@ bool metadata_write(const char *source, const char *folder, const Metadata *meta
                     Error *error) {
     for (size_t i = 0; i < COUNT_OF(companions); i++)
         if (!copy_if_present(source, folder, companions[i], error))
+            return false;
+    AUTO(buffer_free) Buffer modules = {0};
+    if (!pipeline_list_files(source, &modules, error))
+        return false;
+    FOR_EACH_NAME(name, &modules)
+        if (!copy_if_present(source, folder, name, error))
             return false;
     AUTO_PUT json_object *config =
         json_read_object(file_path("%s/config.json", source).text, error);

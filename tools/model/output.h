@@ -53,6 +53,7 @@ typedef struct {
     bool is_calibrated;    /* it has input scales and KV scales */
     bool is_w4a4;          /* else engines are told to keep activations in 16 bits */
     bool has_own_head;
+    bool is_qwen3_reranker; /* which only the source's name may have said */
 } Metadata;
 
 /* Copies the tokenizer, the templates and the like from `source` to `folder`, and writes

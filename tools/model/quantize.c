@@ -394,6 +394,10 @@ static bool check_source(const QuantizeRun *run, Error *error) {
         return error_set(error, "%s has random weights, and no tensors to quantise", name);
     if (container->gguf)
         return error_set(error, "%s is a GGUF file; give the 16-bit safetensors checkpoint", name);
+    const ModelConfig *config = &run->model.checkpoint->plan.config;
+    if (run->calibration && config_pools(config))
+        return error_set(error, "--calibration is for models that generate text, and %s %s", name,
+                         pipeline_verb(&config->pipeline));
     return !container->is_quantised ||
            error_set(error, "%s is quantised already; give the 16-bit checkpoint", name);
 }
@@ -414,10 +418,13 @@ static bool write_checkpoint(QuantizeRun *run, Error *error) {
     if (run->calibration && !(run->activities = calibration_run(&run->model, &run->corpus, error)))
         return false;
     AUTO_PUT json_object *excluded = conversion_excluded_modules(&run->conversion);
+    const ModelConfig *config = &run->model.checkpoint->plan.config;
     Metadata metadata = {.excluded = excluded,
                          .is_calibrated = run->calibration,
                          .is_w4a4 = run->is_w4a4,
-                         .has_own_head = !run->model.checkpoint->plan.config.tied_embeddings};
+                         .has_own_head = !config->tied_embeddings,
+                         .is_qwen3_reranker =
+                             config->pipeline.task == TASK_RERANK && !config->is_encoder};
     /* config.json comes last, so that what a killed run leaves does not load. */
     return conversion_run(&run->conversion, run->activities, run->options.threads,
                           run->model.cancel, error) &&
