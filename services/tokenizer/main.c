@@ -45,16 +45,33 @@ static void send_encoding(const TokenizerService *server, const Message *message
               clock_ms() - start);
 }
 
+static void send_batch(const TokenizerService *server, const Message *message) {
+    const Envelope *asked = message->envelope;
+    Bus *gateway = server->service->gateway;
+    AUTO(buffer_free) Buffer inputs = {0};
+    Envelope answer = {.request = asked->request, .which_body = Envelope_encoded_batch_tag};
+    Error error;
+    if (tokenizer_encode_batch(server->tokenizer, &asked->encode_batch, message->payload,
+                               message->payload_bytes, &inputs, &error))
+        bus_send(gateway, 0, &answer, inputs.data, inputs.length);
+    else
+        bus_send_failure(gateway, 0, asked->request, true, &error);
+}
+
 static void on_message(void *context, const Message *message) {
     const Envelope *envelope = message->envelope;
     if (envelope->which_body == Envelope_encode_tag)
         send_encoding(context, message);
+    else if (envelope->which_body == Envelope_encode_batch_tag)
+        send_batch(context, message);
     else if (envelope->which_body == Envelope_ask_vocabulary_tag)
         send_vocabulary(context, envelope->request);
 }
 
 static void log_summary(const Tokenizer *tokenizer, double load_ms) {
     log_debug("loaded %d tokens in %.0f ms", tokenizer->info.count, load_ms);
+    if (tokenizer->task != TASK_GENERATE)
+        return;
     if (!tokenizer->plain.compiled)
         log_warning("the model has no chat template, so it serves only /v1/completions");
     else if (tokenizer_tool_template(tokenizer)->call_format == CALL_FORMAT_NONE)

@@ -269,8 +269,7 @@ const char *model_path(const ModelFiles *model, const char *name) {
     return path;
 }
 
-/* An empty object for an optional file that is not there. NULL after an error. */
-static json_object *read_file(const ModelFiles *model, const char *name, Error *error) {
+json_object *model_read_file(const ModelFiles *model, const char *name, Error *error) {
     const char *path = model_path(model, name);
     if (model->restated || (strcmp(name, "tokenizer.json") != 0 && !file_exists(path)))
         return arena_object(model->arena, json_member(model->restated, name));
@@ -291,7 +290,7 @@ static bool check_config(json_object *config, Error *error) {
 
 static bool read_config(const ModelFiles *model, const char *name, json_object **out,
                         Error *error) {
-    return (*out = read_file(model, name, error)) &&
+    return (*out = model_read_file(model, name, error)) &&
            (check_config(*out, error) || error_wrap(error, "%s", model_path(model, name)));
 }
 
@@ -304,7 +303,7 @@ static void take_members(json_object *object, json_object *from, const char *con
 bool model_open(ModelFiles *model, Arena *arena, const char *path, Error *error) {
     *model = (ModelFiles){.arena = arena, .path = path};
     if ((!file_is_folder(path) && !(model->restated = gguf_restate(arena, path, error))) ||
-        !(model->tokenizer = read_file(model, "tokenizer.json", error)) ||
+        !(model->tokenizer = model_read_file(model, "tokenizer.json", error)) ||
         !read_config(model, "tokenizer_config.json", &model->config, error))
         return false;
     /* As in transformers, two older files count only without this, and then win. */
@@ -312,7 +311,7 @@ bool model_open(ModelFiles *model, Arena *arena, const char *path, Error *error)
         return true;
     json_object *map, *added;
     if (!read_config(model, "special_tokens_map.json", &map, error) ||
-        !(added = read_file(model, ADDED_TOKENS_FILE, error)))
+        !(added = model_read_file(model, ADDED_TOKENS_FILE, error)))
         return false;
     take_members(model->config, map, special_token_names);
     take_members(model->config, map, KEYS("additional_special_tokens", "extra_special_tokens"));
@@ -383,7 +382,7 @@ bool model_find_template(const ModelFiles *model, const char *name, TemplateSour
     }
     bool is_apart = !json_member(model->config, "chat_template");
     const char *file = is_apart ? "chat_template.json" : "tokenizer_config.json";
-    json_object *config = is_apart ? read_file(model, file, error) : model->config;
+    json_object *config = is_apart ? model_read_file(model, file, error) : model->config;
     return config && template_in_config(config, model_path(model, file), name, out, error);
 }
 
@@ -485,11 +484,10 @@ static bool read_sampling(json_object *config, Sampling *sampling, Error *error)
 
 bool model_read_generation(const ModelFiles *model, const Vocab *vocabulary, VocabularyInfo *info,
                            Error *error) {
-    json_object *generation = read_file(model, "generation_config.json", error);
-    json_object *config = generation ? read_file(model, "config.json", error) : NULL;
+    json_object *generation = model_read_file(model, "generation_config.json", error);
+    json_object *config = generation ? model_read_file(model, "config.json", error) : NULL;
     if (!config)
         return false;
-    info->count = vocabulary->count;
     info->has_defaults = true;
     int32_t id = -1;
     for (const char *const *name = KEYS("bos_token", "eos_token"); *name; name++) {

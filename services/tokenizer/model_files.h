@@ -18,6 +18,10 @@ bool model_open(ModelFiles *model, Arena *arena, const char *path, Error *error)
 /* Of one of its files, for a message. */
 const char *model_path(const ModelFiles *model, const char *name);
 
+/* One of its JSON files. An empty object for an optional one that is not there, and NULL after an
+ * error. */
+json_object *model_read_file(const ModelFiles *model, const char *name, Error *error);
+
 typedef struct {
     const char *path; /* of the file that it came from; NULL when the model has no such template */
     Text text;

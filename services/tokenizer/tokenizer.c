@@ -84,15 +84,18 @@ static bool load_encoder(Tokenizer *tokenizer, const char *path, ModelFiles *mod
             error_wrap(error, "%s", model_path(model, "tokenizer.json")));
 }
 
-static bool load(Tokenizer *tokenizer, const char *path, const char *template_file, Error *error) {
-    ModelFiles model;
-    if (!load_encoder(tokenizer, path, &model, error))
-        return false;
-    index_tokens(tokenizer, model.config);
-    if (!model_read_generation(&model, &tokenizer->encoder.vocabulary, &tokenizer->info, error) ||
+/* Only a BPE keeps control tokens out of what it makes of a client's text. */
+static bool load_for_generation(Tokenizer *tokenizer, const ModelFiles *model,
+                                const char *template_file, Error *error) {
+    index_tokens(tokenizer, model->config);
+    if (!model_read_generation(model, &tokenizer->encoder.vocabulary, &tokenizer->info, error) ||
         !(template_file ? load_own_template(tokenizer, template_file, error)
-                        : load_model_templates(tokenizer, &model, error)))
+                        : load_model_templates(tokenizer, model, error)))
         return false;
+    if (tokenizer_tool_template(tokenizer)->compiled &&
+        tokenizer->encoder.vocabulary.kind != VOCAB_BPE)
+        return error_set(error, "%s: a chat template is supported only with a BPE",
+                         model_path(model, "tokenizer.json"));
     const ChatTemplate *for_tools = tokenizer_tool_template(tokenizer);
     tokenizer->info.call_format = for_tools->call_format;
     if (tokenizer->plain.compiled && for_tools->call_format == CALL_FORMAT_NONE)
@@ -103,8 +106,22 @@ static bool load(Tokenizer *tokenizer, const char *path, const char *template_fi
         if (!add_stop_token(
                 &tokenizer->info,
                 vocabulary_find_added(&tokenizer->encoder.vocabulary, text_of(stops[i])), error))
-            return error_wrap(error, "%s", path);
+            return error_wrap(error, "%s", model->path);
     return true;
+}
+
+static bool load(Tokenizer *tokenizer, const char *path, const char *template_file, Error *error) {
+    ModelFiles model;
+    Pipeline pipeline;
+    if (!load_encoder(tokenizer, path, &model, error) || !pipeline_read(path, &pipeline, error))
+        return false;
+    tokenizer->task = pipeline.task;
+    tokenizer->info.count = tokenizer->encoder.vocabulary.count;
+    tokenizer->info.drops_first_space = tokenizer->encoder.vocabulary.drops_first_space;
+    tokenizer->batch = batch_model_new(&tokenizer->encoder, &tokenizer->model);
+    return pipeline.task == TASK_GENERATE
+               ? load_for_generation(tokenizer, &model, template_file, error)
+               : batch_load(&tokenizer->batch, &model, &pipeline, &tokenizer->info, error);
 }
 
 Tokenizer *tokenizer_load(const char *path, const char *template_file, Switch reasoning,
@@ -157,6 +174,14 @@ void tokenizer_write_table(const Tokenizer *tokenizer, Buffer *out) {
 }
 
 /* Requests */
+
+bool tokenizer_encode_batch(Tokenizer *tokenizer, const EncodeBatch *asked, const char *payload,
+                            size_t bytes, Buffer *out, Error *error) {
+    if (bytes > MAX_PAYLOAD_BYTES)
+        return error_set(error, "an input is longer than %d bytes", MAX_PAYLOAD_BYTES);
+    arena_reset(&tokenizer->request);
+    return batch_encode(&tokenizer->batch, &tokenizer->request, asked, payload, bytes, out, error);
+}
 
 static bool read_chat(Tokenizer *tokenizer, Text payload, ChatImages *images, Chat *chat,
                       Error *error) {

@@ -2,14 +2,17 @@
 #pragma once
 
 #include "base/options.h"
+#include "batch.h"
 #include "chat/chat.h"
 
 typedef struct {
+    ModelTask task;
     VocabularyInfo info;
     Encoder encoder;
     ChatTemplate plain, for_tools; /* most models have only the first, and use it for both */
 
     /* Private. */
+    BatchModel batch;
     Switch reasoning;
     AddedFinder tags;
     json_object *special_tokens; /* an object: bos_token and so on */
@@ -43,6 +46,11 @@ const ChatTemplate *tokenizer_tool_template(const Tokenizer *tokenizer);
 
 /* Appends the payload of VocabularyInfo. */
 void tokenizer_write_table(const Tokenizer *tokenizer, Buffer *out);
+
+/* Takes the payload of EncodeBatch, and appends that of EncodedBatch. A failure is the request's
+ * fault. */
+bool tokenizer_encode_batch(Tokenizer *tokenizer, const EncodeBatch *asked, const char *payload,
+                            size_t bytes, Buffer *out, Error *error);
 
 /* Takes the payload of Encode, which must outlive the prompt. A failure is the request's fault. */
 bool tokenizer_encode(Tokenizer *tokenizer, Encode asked, const char *payload, size_t bytes,

@@ -7,9 +7,6 @@
 #include "checkpoint/hub_cache.h"
 #include "model/family.h"
 
-#define TRANSFORMER_FILE "sentence_bert_config.json"
-#define SETTINGS_FILE "config_sentence_transformers.json"
-
 enum { MAX_MODULES = 16, MAX_TOKEN_ID = 1 << 20 };
 
 /* A folder, and its config.json. */

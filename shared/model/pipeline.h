@@ -7,6 +7,8 @@
 #include "cache.pb.h"
 
 #define MODULES_FILE "modules.json"
+#define TRANSFORMER_FILE "sentence_bert_config.json"
+#define SETTINGS_FILE "config_sentence_transformers.json"
 
 /* The member of config.json that marks Qwen3-Reranker as first released, as vLLM spells it. */
 #define RERANKER_KEY "is_original_qwen3_reranker"

@@ -3,7 +3,9 @@
  *     text                   takes `render`: [source, variables] in JSON
  *     text FOLDER [on|off|auto [TEMPLATE]]
  *                            also `raw` and `chat`, the payloads of Encode, `info`, and
- *                            `time`, a chat that is answered without its text and ids
+ *                            `time`, a chat that is answered without its text and ids;
+ *                            `batch`: the fields of EncodeBatch and its "texts", in JSON; and
+ *                            `decode`: a list of ids
  *
  * A request is a line "COMMAND BYTES [CONTEXT]" and then that many bytes. Each answer is one line
  * of JSON. */
@@ -11,6 +13,7 @@
 
 #include "base/clock.h"
 #include "base/json.h"
+#include "service/inputs.h"
 #include "services/tokenizer/tokenizer.h"
 
 static void add_text(json_object *answer, const char *key, Text text) {
@@ -64,6 +67,57 @@ static bool encode(Tokenizer *tokenizer, const char *command, int context, const
     return true;
 }
 
+static bool encode_batch(Tokenizer *tokenizer, json_object *request, json_object *answer,
+                         Error *error) {
+    json_object *texts = json_member(request, "texts");
+    EncodeBatch asked = {
+        .has_query = json_flag(request, "has_query", false),
+        .max_tokens = (int32_t)json_number(request, "max_tokens", 0),
+        .max_document_tokens = (int32_t)json_number(request, "max_document_tokens", 0),
+        .truncation = (Truncation)json_number(request, "truncation", TRUNCATE_NONE)};
+    asked.count = (int32_t)json_count(texts) - 2 * asked.has_query;
+    snprintf(asked.prompt_name, sizeof asked.prompt_name, "%s",
+             json_text(request, "prompt_name", ""));
+    AUTO(buffer_free) Buffer payload = {0}, packed = {0};
+    for (size_t i = 0; i < json_count(texts); i++)
+        buffer_add(&payload, &(uint32_t){text_of_json(json_item(texts, i)).length},
+                   sizeof(uint32_t));
+    for (size_t i = 0; i < json_count(texts); i++) {
+        Text text = text_of_json(json_item(texts, i));
+        buffer_add(&payload, text.bytes, text.length);
+    }
+    double start = clock_ms();
+    if (!tokenizer_encode_batch(tokenizer, &asked, payload.data, payload.length, &packed, error))
+        return false;
+    add_number(answer, "ms", clock_ms() - start);
+    PackedInputs inputs;
+    REQUIRE(inputs_unpack(packed.data, packed.length, asked.count, &inputs));
+    json_object *list = json_put_array(answer, "inputs");
+    for (int i = 0; i < inputs.count; inputs.ids += inputs.headers[i++].length) {
+        json_object *input = json_object_new_object();
+        add_ids(input, "ids", inputs.ids, (size_t)inputs.headers[i].length);
+        add_number(input, "second", inputs.headers[i].second);
+        add_number(input, "full_length", inputs.headers[i].full_length);
+        json_object_array_add(list, input);
+    }
+    return true;
+}
+
+static void decode(const Vocab *vocabulary, json_object *ids, json_object *answer) {
+    AUTO(buffer_free) Buffer text = {0};
+    for (size_t i = 0; i < json_count(ids); i++) {
+        Text token = vocabulary_token(vocabulary, json_object_get_int(json_item(ids, i)));
+        buffer_add(&text, token.bytes, token.length);
+    }
+    buffer_drop_front(&text, vocabulary->drops_first_space && *buffer_text(&text) == ' ');
+    add_text(answer, "text", text_from(buffer_text(&text), text.length, ORIGIN_CLIENT));
+}
+
+static json_object *parsed(const Buffer *payload, json_object **out) {
+    REQUIRE(json_parse(payload->data, payload->length, out, &(Error){0}));
+    return *out;
+}
+
 static void describe(const VocabularyInfo *info, json_object *answer) {
     add_number(answer, "count", info->count);
     add_ids(answer, "stop_tokens", info->stop_tokens, info->stop_tokens_count);
@@ -77,6 +131,7 @@ static void describe(const VocabularyInfo *info, json_object *answer) {
 static void answer_request(Tokenizer *tokenizer, const char *command, int context,
                            const Buffer *payload) {
     json_object *answer = json_object_new_object();
+    AUTO_PUT json_object *request = NULL;
     Error error;
     bool ok = true;
     if (strcmp(command, "render") == 0)
@@ -85,6 +140,10 @@ static void answer_request(Tokenizer *tokenizer, const char *command, int contex
         ok = error_set(&error, "'%s' needs a model's folder", command);
     else if (strcmp(command, "info") == 0)
         describe(&tokenizer->info, answer);
+    else if (strcmp(command, "batch") == 0)
+        ok = encode_batch(tokenizer, parsed(payload, &request), answer, &error);
+    else if (strcmp(command, "decode") == 0)
+        decode(&tokenizer->encoder.vocabulary, parsed(payload, &request), answer);
     else
         ok = encode(tokenizer, command, context, payload, answer, &error);
     if (!ok)

@@ -266,7 +266,7 @@ def test_added_tokens_come_from_the_config_too(build, tmp_path):
 @pytest.mark.parametrize(
     ("path", "value", "named"),
     [
-        ("model.type", "Unigram", "Unigram"),
+        ("model.type", "WordLevel", "WordLevel"),
         ("model.byte_fallback", True, "byte_fallback"),
         ("model.vocab.a", -1, "'a' has no id"),
         ("model.merges.5", ["no", "such"], "merge 5"),
@@ -277,7 +277,7 @@ def test_added_tokens_come_from_the_config_too(build, tmp_path):
         ("pre_tokenizer.pretokenizers.0.behavior", "Removed", "Isolated"),
         ("pre_tokenizer.pretokenizers.0.pattern.Regex", "(", "pattern"),
         ("pre_tokenizer.pretokenizers.1.add_prefix_space", True, "add_prefix_space"),
-        ("post_processor", {"type": "BertProcessing"}, "BertProcessing"),
+        ("post_processor", {"type": "Unknown"}, "Unknown"),
         ("added_tokens.0.single_word", True, "single_word"),
     ],
 )

@@ -34,6 +34,16 @@ class Driver:
     def raw(self, text):
         return self.ask("raw", text.encode() if isinstance(text, str) else text)["ids"]
 
+    def batch(self, texts, query=None, instruction="", **asked):
+        """For each input its `ids`, `second` and `full_length`; or else the refusal."""
+        asked = {"max_tokens": 4096, "has_query": query is not None} | asked
+        asked["texts"] = texts if query is None else [instruction, query, *texts]
+        answer = self.ask("batch", json.dumps(asked).encode())
+        return answer.get("error") or answer["inputs"]
+
+    def decode(self, ids):
+        return self.ask("decode", json.dumps(ids).encode())["text"]
+
     def chat(self, messages, **fields):
         return self.ask("chat", json.dumps({"messages": messages, **fields}).encode())
 

@@ -1,5 +1,6 @@
 #include "unicode.h"
 
+#include <ctype.h>
 #include <utf8proc.h>
 
 /* Versions */
@@ -57,6 +58,38 @@ static const Range inert[] = {
     {0x1E2EC, 0x1E2EF}, {0x1E4EC, 0x1E4EF}, {0x1E5EE, 0x1E5EF},
 };
 
+/* Characters with a compatibility decomposition, added since Unicode 9. */
+static const Range new_variants[] = {
+    {0x32FF, 0x32FF},   {0xA7F1, 0xA7F4},   {0xAB69, 0xAB69},   {0x10781, 0x107BA},
+    {0x1CCD6, 0x1CCF9}, {0x1E030, 0x1E06D}, {0x1F16C, 0x1F16C}, {0x1FBF0, 0x1FBF9},
+};
+
+/* In Unicode 8, these ranges had no punctuation, non-spacing marks or format characters. */
+static const Range unclassed[] = {
+    {0x61D, 0x61D},     {0x7FD, 0x7FD},     {0x890, 0x8E2},     {0x9FD, 0x9FE},
+    {0xA76, 0xA76},     {0xAFA, 0xAFF},     {0xB55, 0xB55},     {0xC04, 0xC3C},
+    {0xC77, 0xC77},     {0xC84, 0xC84},     {0xD00, 0xD00},     {0xD3B, 0xD3C},
+    {0xD81, 0xD81},     {0xEBA, 0xEBA},     {0xECE, 0xECE},     {0x180F, 0x1886},
+    {0x1ABF, 0x1AEB},   {0x1B4E, 0x1B4F},   {0x1B7D, 0x1B7F},   {0x1DF6, 0x1DFB},
+    {0x2E43, 0x2E5D},   {0xA82C, 0xA82C},   {0xA8C5, 0xA8C5},   {0xA8FF, 0xA8FF},
+    {0xA9BD, 0xA9BD},   {0x10D24, 0x10F89}, {0x11070, 0x11074}, {0x110C2, 0x110CD},
+    {0x111CF, 0x111CF}, {0x1123E, 0x11241}, {0x1133B, 0x1133B}, {0x113BB, 0x1145E},
+    {0x11660, 0x1166C}, {0x116B9, 0x116B9}, {0x1182F, 0x11FFF}, {0x12FF1, 0x1612F},
+    {0x16D6D, 0x16F4F}, {0x16FE2, 0x16FE4}, {0x1CF00, 0x1CF46}, {0x1E000, 0x1E6F5},
+    {0x1E944, 0x1E95F},
+};
+
+/* Capitals added since Unicode 14, with the small letter of the first. */
+static const struct {
+    Range capitals;
+    int32_t small;
+} new_cases[] = {
+    {{0x1C89, 0x1C89}, 0x1C8A},    {{0xA7CB, 0xA7CB}, 0x264},  {{0xA7CC, 0xA7CC}, 0xA7CD},
+    {{0xA7CE, 0xA7CE}, 0xA7CF},    {{0xA7D2, 0xA7D2}, 0xA7D3}, {{0xA7D4, 0xA7D4}, 0xA7D5},
+    {{0xA7DA, 0xA7DA}, 0xA7DB},    {{0xA7DC, 0xA7DC}, 0x19B},  {{0x10D50, 0x10D65}, 0x10D70},
+    {{0x16EA0, 0x16EB8}, 0x16EBB},
+};
+
 static int compare_with_range(const void *character, const void *range) {
     int32_t code = *(const int32_t *)character;
     return (code > ((const Range *)range)->last) - (code < ((const Range *)range)->first);
@@ -96,13 +129,48 @@ Text unicode_for_patterns(Text text, Buffer *storage) {
     return storage->length ? text_from(storage->data, text.length, text.origin) : text;
 }
 
-/* NFC. utf8proc decomposes and composes. The marks between are ordered here, because its own
- * sort takes quadratic time on a long run of them. */
+static utf8proc_category_t bert_category(int32_t character) {
+    if (character == 0x166D || character == 0x111C9)
+        return UTF8PROC_CATEGORY_PO;
+    if (character == 0x1734 || character == 0x1171E)
+        return UTF8PROC_CATEGORY_MN;
+    return IS_IN(unclassed, character) ? UTF8PROC_CATEGORY_CN : utf8proc_category(character);
+}
+
+bool is_bert_control(int32_t character) {
+    if (character < 0xA0)
+        return character < ' ' || character >= 0x7F;
+    utf8proc_category_t category = bert_category(character);
+    return category == UTF8PROC_CATEGORY_CF || category == UTF8PROC_CATEGORY_CO;
+}
+
+bool is_bert_accent(int32_t character) {
+    return character >= 0x300 && bert_category(character) == UTF8PROC_CATEGORY_MN;
+}
+
+bool is_bert_punctuation(int32_t character) {
+    if (character < 0x80)
+        return ispunct(character);
+    utf8proc_category_t category = bert_category(character);
+    return category >= UTF8PROC_CATEGORY_PC && category <= UTF8PROC_CATEGORY_PO;
+}
+
+int32_t unicode_lower(int32_t character) {
+    if (character < 0x80)
+        return character >= 'A' && character <= 'Z' ? character + ('a' - 'A') : character;
+    for (size_t i = 0; i < COUNT_OF(new_cases) && character >= new_cases[i].capitals.first; i++)
+        if (character <= new_cases[i].capitals.last)
+            return new_cases[i].small + character - new_cases[i].capitals.first;
+    return utf8proc_tolower(character);
+}
+
+/* Normal forms. utf8proc decomposes and composes. The marks between are ordered here, because its
+ * own sort takes quadratic time on a long run of them. */
 
 enum {
-    FIRST_MARK_LEAD = 0xCC, /* of U+0300; text below that is normal as it stands */
+    FIRST_MARK_LEAD = 0xCC, /* of U+0300; text below that is in form C as it stands */
     CHARACTER_BITS = 21,
-    MAX_DECOMPOSITION = 4,
+    MAX_DECOMPOSITION = 18,
 };
 
 static int combining_class(int32_t character) {
@@ -126,7 +194,7 @@ static void sort_marks(int32_t *marks, size_t count) {
 }
 
 /* Moves the decomposed characters to `out`. */
-static void compose(IdList *characters, Buffer *out) {
+static void flush(IdList *characters, bool composes, Buffer *out) {
     if (!characters->count)
         return;
     int32_t *all = characters->ids;
@@ -136,8 +204,9 @@ static void compose(IdList *characters, Buffer *out) {
         if (end - start > 1)
             sort_marks(all + start, end - start);
     }
-    ptrdiff_t count = utf8proc_normalize_utf32(all, (ptrdiff_t)characters->count,
-                                               UTF8PROC_COMPOSE | UTF8PROC_STABLE);
+    ptrdiff_t count = (ptrdiff_t)characters->count;
+    if (composes)
+        count = utf8proc_normalize_utf32(all, count, UTF8PROC_COMPOSE | UTF8PROC_STABLE);
     for (ptrdiff_t i = 0; i < count; i++) {
         uint8_t bytes[4];
         buffer_add(out, bytes, (size_t)utf8proc_encode_char(all[i], bytes));
@@ -145,36 +214,39 @@ static void compose(IdList *characters, Buffer *out) {
     characters->count = 0;
 }
 
-/* The offset of the first character from U+0300 up, at or after `at`. */
-static size_t skip_plain(Text text, size_t at) {
-    while (at < text.length && (uint8_t)text.bytes[at] < FIRST_MARK_LEAD)
+static size_t skip_below(Text text, size_t at, uint8_t lead) {
+    while (at < text.length && (uint8_t)text.bytes[at] < lead)
         at++;
     return at;
 }
 
-Text nfc_normalize(Text text, Buffer *storage) {
-    size_t done = 0, at = skip_plain(text, 0);
+Text unicode_normalize(Text text, NormalForm form, Buffer *storage) {
+    bool composes = form == FORM_NFC || form == FORM_NFKC;
+    bool is_loose = form == FORM_NFKD || form == FORM_NFKC;
+    uint8_t lead = form == FORM_NFC ? FIRST_MARK_LEAD : 0x80;
+    size_t done = 0, at = skip_below(text, 0, lead);
     if (at == text.length)
         return text;
     AUTO(ids_free) IdList characters = {0};
-    for (; at < text.length; at = skip_plain(text, done)) {
+    for (; at < text.length; at = skip_below(text, done, lead)) {
         if (at > done)
             text_previous(text, &at); /* a mark may join the letter before it */
         buffer_add(storage, text.bytes + done, at - done);
         do {
             size_t start = at;
             int32_t character = text_next(text, &at), parts[MAX_DECOMPOSITION];
-            if (IS_IN(inert, character)) {
-                compose(&characters, storage);
+            if (IS_IN(inert, character) || (is_loose && IS_IN(new_variants, character))) {
+                flush(&characters, composes, storage);
                 buffer_add(storage, text.bytes + start, at - start);
                 continue;
             }
-            ptrdiff_t count = utf8proc_decompose_char(character, parts, MAX_DECOMPOSITION,
-                                                      UTF8PROC_DECOMPOSE, NULL);
+            ptrdiff_t count = utf8proc_decompose_char(
+                character, parts, MAX_DECOMPOSITION,
+                UTF8PROC_DECOMPOSE | (is_loose ? UTF8PROC_COMPAT : 0), NULL);
             REQUIRE(count > 0 && count <= MAX_DECOMPOSITION);
             ids_add(&characters, parts, (size_t)count);
-        } while (at < text.length && (uint8_t)text.bytes[at] >= FIRST_MARK_LEAD);
-        compose(&characters, storage);
+        } while (at < text.length && (uint8_t)text.bytes[at] >= lead);
+        flush(&characters, composes, storage);
         done = at;
     }
     buffer_add(storage, text.bytes + done, text.length - done);

@@ -106,12 +106,35 @@ static bool add_spelled_bytes(const Vocab *vocabulary, Buffer *out, Text spellin
     return true;
 }
 
-static bool check_model(json_object *model, Error *error) {
-    const char *type = json_text(model, "type", "BPE");
-    if (!json_check_types(model, json_type_boolean, KEYS("byte_fallback", "ignore_merges"), error))
+/* Old files don't give the type. */
+static bool read_kind(json_object *model, VocabKind *kind, Error *error) {
+    static const char *const names[] = {
+        [VOCAB_BPE] = "BPE", [VOCAB_WORDPIECE] = "WordPiece", [VOCAB_UNIGRAM] = "Unigram"};
+    VocabKind likely = json_typed(model, "vocab", json_type_array)      ? VOCAB_UNIGRAM
+                       : json_member(model, "max_input_chars_per_word") ? VOCAB_WORDPIECE
+                                                                        : VOCAB_BPE;
+    const char *type = json_text(model, "type", names[likely]);
+    for (*kind = 0; *kind < COUNT_OF(names); ++*kind)
+        if (strcmp(type, names[*kind]) == 0)
+            return true;
+    return error_set(
+        error, "the model type '%.200s' is not supported, only BPE, WordPiece and Unigram", type);
+}
+
+static bool check_model(json_object *model, VocabKind kind, Error *error) {
+    json_object *vocab = json_member(model, "vocab");
+    if (!json_check_types(model, json_type_boolean,
+                          KEYS("byte_fallback", "byte_level", "ignore_merges"), error))
         return false;
-    if (strcmp(type, "BPE") != 0)
-        return error_set(error, "the model type '%.200s' is not supported, only BPE", type);
+    if (kind != VOCAB_BPE && json_flag(model, "byte_fallback", false))
+        return error_set(error, "model.byte_fallback is supported only in a BPE");
+    if (kind == VOCAB_UNIGRAM)
+        return (json_count(vocab) && json_count(vocab) <= MAX_TOKENS) ||
+               error_set(error, "Unigram needs a list of 1 to %d tokens as model.vocab",
+                         MAX_TOKENS);
+    if (kind == VOCAB_WORDPIECE)
+        return json_member_count(vocab) ||
+               error_set(error, "WordPiece needs a mapping of tokens as model.vocab");
     for (const char *const *key =
              KEYS("dropout", "continuing_subword_prefix", "end_of_word_suffix");
          *key; key++)
@@ -129,6 +152,23 @@ static bool check_model(json_object *model, Error *error) {
 /* -1 for what is no integer. */
 static int64_t id_of(json_object *id) {
     return json_object_is_type(id, json_type_int) ? json_object_get_int64(id) : -1;
+}
+
+/* A Unigram's tokens are a list, with their scores, and the others' a mapping to their ids. */
+static Text listed_spelling(json_object *vocab, size_t id) {
+    return text_of_json(json_item(json_item(vocab, id), 0));
+}
+
+Text *vocabulary_spellings(const Vocab *vocabulary, json_object *vocab) {
+    Text *spellings = xcalloc((size_t)vocabulary->count, sizeof *spellings);
+    for (size_t id = 0; id < json_count(vocab); id++)
+        spellings[id] = listed_spelling(vocab, id);
+    if (json_member_count(vocab)) {
+        json_object_object_foreach(vocab, spelling, id) {
+            spellings[id_of(id)] = text_of(spelling);
+        }
+    }
+    return spellings;
 }
 
 static bool count_id(Vocab *vocabulary, int64_t id, Text token, Error *error) {
@@ -191,9 +231,12 @@ static bool add_entry(Vocab *vocabulary, json_object *entry, int64_t id, Error *
 /* As in transformers, an ordinary token that the config names as special becomes an added one. */
 static bool promote(Vocab *vocabulary, json_object *setting, json_object *vocab, Error *error) {
     Text content = text_of_json(token_content(setting));
-    json_object *id = content.length ? json_member(vocab, content.bytes) : NULL;
-    return !id || vocabulary_find_added(vocabulary, content) >= 0 ||
-           add_token(vocabulary, content, id_of(id), true, NULL, error);
+    if (!content.length || vocabulary_find_added(vocabulary, content) >= 0)
+        return true;
+    int64_t id = id_of(json_member(vocab, content.bytes));
+    for (size_t i = 0; id < 0 && i < json_count(vocab); i++)
+        id = text_equal(listed_spelling(vocab, i), content) ? (int64_t)i : -1;
+    return id < 0 || add_token(vocabulary, content, id, true, NULL, error);
 }
 
 static bool load_added(Vocab *vocabulary, Arena *arena, json_object *file, json_object *config,
@@ -236,6 +279,10 @@ static bool load_added(Vocab *vocabulary, Arena *arena, json_object *file, json_
         ok = promote(vocabulary, json_member(config, *name), vocab, error);
     for (size_t i = 0; ok && i < json_count(extra); i++)
         ok = promote(vocabulary, json_item(extra, i), vocab, error);
+    for (size_t i = 0; i < vocabulary->added_count; i++) {
+        Text *content = &vocabulary->added[i].content;
+        *content = text_from(text_terminated(arena, *content), content->length, ORIGIN_TRUSTED);
+    }
     return ok;
 }
 
@@ -255,12 +302,8 @@ static void store_tokens(Vocab *vocabulary, Arena *arena, json_object *vocab) {
     json_object_object_foreach(vocab, spelling, number) {
         sources[id_of(number)].spelling = spelling;
     }
-    for (AddedToken *token = vocabulary->added; token < vocabulary->added + vocabulary->added_count;
-         token++) {
-        token->content = text_from(text_terminated(arena, token->content), token->content.length,
-                                   ORIGIN_TRUSTED);
-        sources[token->id].added = token;
-    }
+    for (size_t i = 0; i < vocabulary->added_count; i++)
+        sources[vocabulary->added[i].id].added = &vocabulary->added[i];
 
     Buffer bytes = {0};
     vocabulary->offsets = arena_zeroed(arena, (size_t)vocabulary->count + 1, sizeof(uint32_t));
@@ -288,6 +331,49 @@ static void store_tokens(Vocab *vocabulary, Arena *arena, json_object *vocab) {
     for (int32_t id = 0; id < vocabulary->count; id++)
         if (sources[id].spelling)
             *token_slot(vocabulary, vocabulary_token(vocabulary, id)) = id;
+}
+
+/* What a WordPiece decoder's `cleanup` puts no space before. */
+static bool joins_previous(Text token) {
+    for (const char *const *start = KEYS(".", "?", "!", ",", "n't", "'m", "'s", "'ve", "'re");
+         *start; start++)
+        if (text_starts_with(token, text_of(*start)))
+            return true;
+    return false;
+}
+
+/* A WordPiece or Unigram token stands for what the decoder makes of it in the middle of a text.
+ * Without a decoder, tokens are joined by spaces. */
+static bool store_decoded(Vocab *vocabulary, Arena *arena, json_object *vocab, json_object *decoder,
+                          Error *error) {
+    const char *type = json_text(decoder, "type", "");
+    bool has_marks = strcmp(type, "Metaspace") == 0;
+    if (decoder && !has_marks && strcmp(type, "WordPiece") != 0)
+        return error_set(error, "the decoder '%.200s' is not supported", type);
+    if (has_marks && !json_is(json_member(decoder, "replacement"), SPACE_MARK))
+        return error_set(error, "the Metaspace decoder's replacement must be U+2581");
+    Text prefix = text_of(json_text(decoder, "prefix", "##"));
+    bool cleans = decoder && json_flag(decoder, "cleanup", true);
+    vocabulary->drops_first_space = !json_is(json_member(decoder, "prepend_scheme"), "never");
+
+    AUTO_FREE Text *spellings = vocabulary_spellings(vocabulary, vocab);
+    for (size_t i = 0; i < vocabulary->added_count; i++)
+        spellings[vocabulary->added[i].id] = vocabulary->added[i].content;
+    AUTO(buffer_free) Buffer bytes = {0};
+    vocabulary->offsets = arena_zeroed(arena, (size_t)vocabulary->count + 1, sizeof(uint32_t));
+    for (int32_t id = 0; id < vocabulary->count; id++) {
+        Text token = spellings[id];
+        if (has_marks) {
+            add_without_marks(&bytes, token);
+        } else if (token.length) {
+            size_t skipped = decoder && text_starts_with(token, prefix) ? prefix.length : 0;
+            buffer_add_text(&bytes, skipped || (cleans && joins_previous(token)) ? "" : " ");
+            buffer_add(&bytes, token.bytes + skipped, token.length - skipped);
+        }
+        vocabulary->offsets[id + 1] = (uint32_t)bytes.length;
+    }
+    vocabulary->bytes = arena_copy(arena, bytes.data, bytes.length);
+    return true;
 }
 
 /* A merge is "left right" or ["left", "right"]. */
@@ -337,14 +423,19 @@ bool vocabulary_load(Vocab *vocabulary, Arena *arena, json_object *file, json_ob
     *vocabulary = (Vocab){.ignore_merges = json_flag(model, "ignore_merges", false),
                           .byte_fallback = json_flag(model, "byte_fallback", false)};
     memset(vocabulary->byte_tokens, 0xFF, sizeof vocabulary->byte_tokens);
-    if (!check_model(model, error))
+    if (!read_kind(model, &vocabulary->kind, error) || !check_model(model, vocabulary->kind, error))
         return false;
-    json_object_object_foreach(vocab, spelling, id) {
-        if (!count_id(vocabulary, id_of(id), text_of(spelling), error))
-            return false;
+    vocabulary->count = (int32_t)json_count(vocab);
+    if (json_member_count(vocab)) {
+        json_object_object_foreach(vocab, spelling, id) {
+            if (!count_id(vocabulary, id_of(id), text_of(spelling), error))
+                return false;
+        }
     }
     if (!load_added(vocabulary, arena, file, config, error))
         return false;
+    if (vocabulary->kind != VOCAB_BPE)
+        return store_decoded(vocabulary, arena, vocab, json_member(file, "decoder"), error);
     while (vocabulary->slot_mask < 2 * MAX(json_member_count(vocab), json_count(merges)))
         vocabulary->slot_mask = 2 * vocabulary->slot_mask + 1;
     store_tokens(vocabulary, arena, vocab);

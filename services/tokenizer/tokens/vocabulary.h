@@ -1,4 +1,4 @@
-/* The tokens and merges of a BPE. Each token is kept as the bytes that it stands for. */
+/* A model's tokens, and a BPE's merges. Each token is kept as the bytes that it stands for. */
 #pragma once
 
 #include "../text/text.h"
@@ -14,7 +14,7 @@ typedef struct {
     int32_t left, right, result;
 } Merge;
 
-/* A token that is cut out of the text before BPE sees it. */
+/* A token that is cut out of the text before the model sees it. */
 typedef struct {
     Text content;
     int32_t id;
@@ -24,17 +24,22 @@ typedef struct {
     TrimSides takes_space;
 } AddedToken;
 
+typedef enum { VOCAB_BPE, VOCAB_WORDPIECE, VOCAB_UNIGRAM } VocabKind;
+
 typedef struct {
+    VocabKind kind;
     int32_t count;
     uint32_t *offsets; /* [count + 1], into `bytes`; an unused id is empty */
     char *bytes;
+    bool drops_first_space; /* the space that a text's first token begins with is not the text's */
+    AddedToken *added;
+    size_t added_count;
+
+    /* The rest is a BPE's. */
     int32_t byte_tokens[256]; /* -1 where the vocabulary lacks the byte */
     bool byte_fallback; /* merges begin from characters, and bytes serve only where one has no token
                          */
     bool ignore_merges; /* a word that is a token is taken whole */
-
-    AddedToken *added;
-    size_t added_count;
 
     /* Open-addressed tables, in which -1 is free. */
     Merge *merges;                      /* by rank */
@@ -51,10 +56,14 @@ bool vocabulary_load(Vocab *vocabulary, Arena *arena, json_object *file, json_ob
 
 Text vocabulary_token(const Vocab *vocabulary, int32_t id);
 
+/* By id, how `vocab`, the model.vocab that was loaded, spells each token; NULL bytes for none. The
+ * caller frees the list. */
+Text *vocabulary_spellings(const Vocab *vocabulary, json_object *vocab);
+
 /* Appends the text, with a space for each SPACE_MARK. */
 void add_without_marks(Buffer *out, Text text);
 
-/* Each is -1 when there is none. */
+/* Each is -1 when there is none. The first and the last are for a BPE. */
 int32_t vocabulary_find(const Vocab *vocabulary, Text bytes);
 int32_t vocabulary_find_added(const Vocab *vocabulary, Text content);
 int32_t vocabulary_merge_rank(const Vocab *vocabulary, int32_t left, int32_t right);
