@@ -29,7 +29,7 @@ typedef struct {
      * writes its spaces as SPACE_MARK, puts one in front, and cuts before each. */
     Normalizer normalizer;
     bool cuts_at_space, cuts_at_punctuation, has_metaspace, prepends_mark, cuts_at_mark;
-    Pieces pieces;
+    PieceModel pieces;
 } Encoder;
 
 /* `file` is tokenizer.json and `config` tokenizer_config.json. Keeps nothing of either. What is not

@@ -4,14 +4,14 @@
 
 /* The trie */
 
-static int32_t child_of(const Pieces *pieces, int32_t node, char byte) {
+static int32_t child_of(const PieceModel *pieces, int32_t node, char byte) {
     int32_t first = pieces->first_child[node];
     const uint8_t *label = memchr(pieces->labels + first, (uint8_t)byte,
                                   (size_t)(pieces->first_child[node + 1] - first));
     return label ? (int32_t)(label - pieces->labels) : -1;
 }
 
-static int32_t node_of(const Pieces *pieces, Text text) {
+static int32_t node_of(const PieceModel *pieces, Text text) {
     int32_t node = 0;
     for (size_t i = 0; i < text.length && node >= 0; i++)
         node = child_of(pieces, node, text.bytes[i]);
@@ -33,7 +33,7 @@ static int compare_pieces(const void *a, const void *b) {
 }
 
 /* Of two equal pieces, the later counts. */
-static void build_trie(Pieces *pieces, Arena *arena, Piece *list, size_t count) {
+static void build_trie(PieceModel *pieces, Arena *arena, Piece *list, size_t count) {
     qsort(list, count, sizeof *list, compare_pieces);
     size_t nodes = 1;
     for (size_t i = 0; i < count; i++) {
@@ -68,7 +68,7 @@ static void build_trie(Pieces *pieces, Arena *arena, Piece *list, size_t count) 
 
 /* WordPiece takes the longest piece each time. A word that it can't finish is unknown as a whole.
  */
-void wordpiece_encode(const Pieces *pieces, Text word, IdList *out) {
+void wordpiece_encode(const PieceModel *pieces, Text word, IdList *out) {
     size_t before = out->count, start = 0;
     bool fits =
         word.length <= pieces->longest_word || text_count_characters(word) <= pieces->longest_word;
@@ -107,7 +107,7 @@ static void offer(Lattice *lattice, size_t end, int32_t id, double score) {
     }
 }
 
-static void fill_lattice(const Pieces *pieces, Text word, Lattice *lattice) {
+static void fill_lattice(const PieceModel *pieces, Text word, Lattice *lattice) {
     lattice->scores[0] = 0;
     for (size_t start = 0, next = 0; start < word.length; start = next) {
         double so_far = lattice->scores[start % COUNT_OF(lattice->scores)];
@@ -128,7 +128,7 @@ static void fill_lattice(const Pieces *pieces, Text word, Lattice *lattice) {
 }
 
 /* A run of unknown characters is one token. */
-void unigram_encode(const Pieces *pieces, Text word, IdList *out) {
+void unigram_encode(const PieceModel *pieces, Text word, IdList *out) {
     size_t bytes = ((size_t)word.length + 1) * sizeof(int32_t), first = out->count;
     AUTO_FREE int32_t *last = memset(xmalloc(bytes), 0xFF, bytes);
     Lattice lattice;
@@ -152,7 +152,7 @@ void unigram_encode(const Pieces *pieces, Text word, IdList *out) {
 
 /* Loading */
 
-static bool load_wordpiece(Pieces *pieces, json_object *model, Error *error) {
+static bool load_wordpiece(PieceModel *pieces, json_object *model, Error *error) {
     if (!json_check_types(model, json_type_string, KEYS("unk_token", "continuing_subword_prefix"),
                           error) ||
         !json_check_types(model, json_type_int, KEYS("max_input_chars_per_word"), error))
@@ -166,7 +166,7 @@ static bool load_wordpiece(Pieces *pieces, json_object *model, Error *error) {
     return pieces->unknown >= 0 || error_set(error, "model.unk_token is not in model.vocab");
 }
 
-static bool load_unigram(Pieces *pieces, Arena *arena, json_object *model, Error *error) {
+static bool load_unigram(PieceModel *pieces, Arena *arena, json_object *model, Error *error) {
     json_object *vocab = json_member(model, "vocab");
     size_t count = json_count(vocab);
     double unknown = json_number(model, "unk_id", -1), least = INFINITY;
@@ -188,7 +188,7 @@ static bool load_unigram(Pieces *pieces, Arena *arena, json_object *model, Error
     return true;
 }
 
-bool pieces_load(Pieces *pieces, Arena *arena, const Vocab *vocabulary, json_object *model,
+bool pieces_load(PieceModel *pieces, Arena *arena, const Vocab *vocabulary, json_object *model,
                  Error *error) {
     size_t count = 0;
     AUTO_FREE Text *spellings = vocabulary_spellings(vocabulary, json_member(model, "vocab"));

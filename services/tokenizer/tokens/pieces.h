@@ -20,12 +20,12 @@ typedef struct {
     /* Unigram, by id */
     double *scores, unknown_score;
     uint16_t *lengths;
-} Pieces;
+} PieceModel;
 
 /* `model` is that of tokenizer.json, which `vocabulary` was loaded from. Keeps nothing of it. */
-bool pieces_load(Pieces *pieces, Arena *arena, const Vocab *vocabulary, json_object *model,
+bool pieces_load(PieceModel *pieces, Arena *arena, const Vocab *vocabulary, json_object *model,
                  Error *error);
 
 /* Both append the word's ids. */
-void wordpiece_encode(const Pieces *pieces, Text word, IdList *out);
-void unigram_encode(const Pieces *pieces, Text word, IdList *out);
+void wordpiece_encode(const PieceModel *pieces, Text word, IdList *out);
+void unigram_encode(const PieceModel *pieces, Text word, IdList *out);
