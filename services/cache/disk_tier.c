@@ -356,12 +356,13 @@ static void log_store(DiskStore *store, const StoreConfig *config) {
 }
 
 bool tier_start(struct event_base *events, LeaseManager *leases, const Model *model,
-                const Options *options, Tier **tier, Error *error) {
+                const Options *options, ImageIds *images, Tier **tier, Error *error) {
     *tier = NULL;
     if (!is_wanted(options))
         return true;
     KvPool kv = model_kv(model);
     StoreConfig config = {.path = options->disk_cache,
+                          .images = images,
                           .most_bytes = options->disk_cache_size,
                           .bytes_per_hour = MAX(BYTES_PER_HOUR, options->disk_cache_size),
                           .page_bytes = kv_page_bytes(&kv),

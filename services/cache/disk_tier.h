@@ -25,7 +25,7 @@ bool tier_prepare(const Model *model, const Options *options, Error *error);
 
 /* After: tier_open() as the options ask. `*tier` is NULL if they ask for none. */
 bool tier_start(struct event_base *events, LeaseManager *leases, const Model *model,
-                const Options *options, Tier **tier, Error *error);
+                const Options *options, ImageIds *images, Tier **tier, Error *error);
 
 void tier_report(Tier *tier, CacheVitals *vitals);
 

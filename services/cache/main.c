@@ -19,6 +19,7 @@ typedef struct {
     Model model;
     Budget budget;
     LeaseManager *leases;
+    ImageIds *images;
     Tier *tier; /* or NULL */
 } Cache;
 
@@ -50,10 +51,15 @@ static void handle(void *context, const Message *message) {
     const Envelope *envelope = message->envelope;
     int count;
     const int32_t *ids = message_ids(message, &count);
+    /* The index knows a prompt by its keys: the ids, with each image's own for its span. */
+    PromptImages images = message_images(message);
+    AUTO_FREE int32_t *copy = images.count ? xmemdup(ids, count * sizeof *ids) : NULL;
+    image_ids_apply(cache->images, images, copy, count);
+    const int32_t *keys = copy ? copy : ids;
     Error error;
     leases_set_time(cache->leases, clock_ms());
     if (envelope->which_body == Envelope_publish_tag)
-        leases_publish(cache->leases, envelope->request, &envelope->publish, ids, count);
+        leases_publish(cache->leases, envelope->request, &envelope->publish, keys, count);
     else if (envelope->which_body == Envelope_abandon_tag)
         leases_abandon(cache->leases, envelope->abandon.keep);
     else if (envelope->which_body != Envelope_acquire_tag)
@@ -62,7 +68,7 @@ static void handle(void *context, const Message *message) {
         leases_extend(cache->leases, envelope->request,
                       MIN(envelope->acquire.capacity, cache->budget.context));
     else if (check_acquire(cache, &envelope->acquire, ids, count, &error))
-        leases_acquire(cache->leases, envelope->request, &envelope->acquire, ids, count);
+        leases_acquire(cache->leases, envelope->request, &envelope->acquire, keys, count);
     else
         bus_send_failure(cache->service->gateway, 0, envelope->request, true, &error);
 }
@@ -218,16 +224,19 @@ static bool serve(Cache *cache, Error *error) {
                           .hybrid = cache->model.plan.delta_layers > 0,
                           .reuse = service->options.prefix_cache == SWITCH_ON};
     cache->leases = leases_new(&config, send_lease, cache);
+    cache->images = image_ids_new();
     service->before_hello = note_vitals;
     service->hello.has_model = true;
     describe_model(cache, &service->hello.model);
-    bool ok = (!cache->budget.pages || tier_start(service->events, cache->leases, &cache->model,
-                                                  &service->options, &cache->tier, error)) &&
+    bool ok = (!cache->budget.pages ||
+               tier_start(service->events, cache->leases, &cache->model, &service->options,
+                          cache->images, &cache->tier, error)) &&
               service_join(service, handle, cache, error);
     if (ok)
         service_run(service);
     tier_close(cache->tier);
     leases_free(cache->leases);
+    image_ids_free(cache->images);
     sharing_close(sharing);
     turn_remove(service->options.run_dir);
     return ok;

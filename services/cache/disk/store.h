@@ -14,8 +14,8 @@ typedef struct {
     uint64_t most_bytes;
     uint64_t bytes_per_hour; /* that may be written, on average and at once */
     Digest identity;
-    ImageIds *images;
     size_t page_bytes, slot_bytes; /* an attention-only model's slots aren't saved: 0 */
+    ImageIds *images;
 } StoreConfig;
 
 typedef struct DiskStore DiskStore;

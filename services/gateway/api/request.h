@@ -90,15 +90,16 @@ void request_free(Request *request);
 /* What a request may ask of the model that is loaded. */
 typedef struct {
     int context, vocab_limit;
-    bool takes_tools, takes_images;
-    char no_images[pb_membersize(ModelInfo, no_images)]; /* as in ModelInfo */
-    const Sampling *defaults;                            /* the checkpoint's */
+    bool takes_tools;
+    const Sampling *defaults; /* the checkpoint's */
     CallFormat call_format;
     const json_object *presets; /* --request-defaults, or NULL */
     ModelTask task;
     int width; /* these two as in ModelInfo */
     bool normalized;
     const VocabularyInfo *vocabulary;
+    bool takes_images;
+    char no_images[pb_membersize(ModelInfo, no_images)]; /* as in ModelInfo */
 } Capabilities;
 
 typedef enum {

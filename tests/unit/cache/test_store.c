@@ -49,7 +49,8 @@ static DiskStore *open_with(uint64_t most_bytes, uint64_t bytes_per_hour, uint8_
                                      bytes_per_hour,
                                      {{model}},
                                      PAGE_BYTES,
-                                     hybrid ? SLOT_BYTES : 0});
+                                     hybrid ? SLOT_BYTES : 0,
+                                     NULL});
 }
 
 static DiskStore *open_store(uint64_t most_bytes) {
