@@ -77,6 +77,9 @@ static void note_vitals(void *context) {
     Cache *cache = context;
     Hello *hello = &cache->service->hello;
     hello->has_cache = true;
+    hello->cache.weight_bytes = cache->model.pools[POOL_WEIGHTS].handle.bytes;
+    hello->cache.page_bytes = cache->model.pools[POOL_PAGES].handle.bytes;
+    hello->cache.slot_bytes = cache->model.pools[POOL_SLOTS].handle.bytes;
     leases_report(cache->leases, &hello->cache);
     if (cache->tier)
         tier_report(cache->tier, &hello->cache);

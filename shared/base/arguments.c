@@ -7,18 +7,21 @@
 
 #include "base/memory.h"
 
-const char *argument_trim(const char *text) {
+const char *argument_part(const char *text, size_t length) {
     static char **copies; /* which keeps them reachable, for a leak checker */
     static size_t count;
-    while (isspace((unsigned char)*text))
-        text++;
-    size_t length = strlen(text);
+    while (length && isspace((unsigned char)*text))
+        text++, length--;
     while (length && isspace((unsigned char)text[length - 1]))
         length--;
     if (!text[length])
         return text;
     copies = xrealloc(copies, (count + 1) * sizeof *copies);
     return copies[count++] = xasprintf("%.*s", (int)length, text);
+}
+
+const char *argument_trim(const char *text) {
+    return argument_part(text, strlen(text));
 }
 
 bool argument_asks_for_help(const char *text) {
@@ -87,6 +90,11 @@ static bool assign(const Flag *flag, const char *text, Error *error) {
     char *end;
     if (flag->text) {
         *flag->text = text;
+    } else if (flag->repeats) {
+        if (flag->repeats->count == MAX_FLAG_REPEATS)
+            return error_set(error, "--%s is given more than %d times", name_of(flag),
+                             MAX_FLAG_REPEATS);
+        flag->repeats->texts[flag->repeats->count++] = text;
     } else if (flag->count) {
         long count = strtol(text, &end, 10);
         if (*end || count < 1 || count > INT_MAX)

@@ -8,6 +8,7 @@
 #include "base/buffer.h"
 
 const char *argument_trim(const char *text);
+const char *argument_part(const char *text, size_t length); /* trimmed too */
 bool argument_asks_for_help(const char *text);
 
 /* NULL if it is unset or blank, since Compose may pass an unset variable as an empty one. */
@@ -29,12 +30,21 @@ void suggestion_offer(Suggestion *suggestion, const char *name);
 
 /* Whole command lines */
 
-/* Exactly one of the three targets is set, and holds the default. */
+enum { MAX_FLAG_REPEATS = 16 };
+
+/* The values of a flag that may be given more than once. */
+typedef struct {
+    const char *texts[MAX_FLAG_REPEATS];
+    int count;
+} Repeats;
+
+/* Exactly one of the four targets is set, and holds the default. */
 typedef struct {
     const char *name, *value, *help;
     const char **text;
     int *count;     /* 1 or more */
     double *number; /* 0 or more */
+    Repeats *repeats;
 } Flag;
 
 typedef struct Syntax {
@@ -46,6 +56,7 @@ typedef struct Syntax {
     Buffer *operands;        /* or takes any number of them, each after a space */
     struct Options *options; /* takes the other flags, as options of the server */
     const char *epilogue;    /* the foot of --help */
+    bool takes_models;       /* otherwise it has the last --model, or the first of COPPICE_MODEL */
 } Syntax;
 
 /* Fills the targets of the syntax, and of `more` flags. At --help it sets *help, and stops. */

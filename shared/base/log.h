@@ -8,6 +8,10 @@ typedef enum { LOG_DEBUG, LOG_INFO, LOG_WARNING, LOG_ERROR } LogLevel;
 
 /* `name` must outlive the process's logging. Until this is called: the program's name, at info. */
 void log_configure(const char *name, LogLevel least);
+
+/* The model that this thread's lines speak of, where a server has several; or NULL. */
+void log_set_model(const char *name);
+
 void log_write(LogLevel level, const char *format, ...) PRINTF_LIKE(2, 3);
 
 #define log_debug(...) log_write(LOG_DEBUG, __VA_ARGS__)

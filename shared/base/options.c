@@ -25,6 +25,13 @@ typedef enum {
     KIND_TREE,
 } OptionKind;
 
+/* Whether a value may be given as NAME=VALUE, for one model. */
+typedef enum {
+    SCOPE_SERVER,
+    SCOPE_MODEL,
+    SCOPE_CHECKPOINT, /* and what suits a chat model would not suit an encoder */
+} Scope;
+
 typedef struct {
     const char *name;
     const char *value; /* for --help; a choice takes its words from here, in enum order */
@@ -33,6 +40,7 @@ typedef struct {
     size_t offset;
     int least, most;
     const char *help;
+    Scope scope;
 } Option;
 
 /* Values */
@@ -154,14 +162,17 @@ static char *print_value(const Options *options, const Option *option) {
 
 /* The table */
 
-#define TEXT(field) KIND_TEXT, offsetof(Options, field), 0, 0
-#define COUNT(field, least, most) KIND_COUNT, offsetof(Options, field), least, most
-#define CHOICE(field) KIND_CHOICE, offsetof(Options, field), 0, 0
-#define OTHER(field, kind) kind, offsetof(Options, field), 0, 0
+#define TEXT(field) .kind = KIND_TEXT, offsetof(Options, field), 0, 0
+#define COUNT(field, least, most) .kind = KIND_COUNT, offsetof(Options, field), least, most
+#define CHOICE(field) .kind = KIND_CHOICE, offsetof(Options, field), 0, 0
+#define OTHER(field, which) .kind = which, offsetof(Options, field), 0, 0
 
 static const Option table[] = {
-    {"model", "MODEL", NULL, TEXT(model), "a folder, a GGUF file, or a Hugging Face name"},
-    {"revision", "NAME", "main", TEXT(revision), "branch, tag or commit of a model given by name"},
+    {"model", "MODEL", NULL, TEXT(model),
+     "a folder, a GGUF file, or a Hugging Face name; repeat it to serve several, and "
+     "give NAME=MODEL to name one"},
+    {"revision", "NAME", "main", TEXT(revision), "branch, tag or commit of a model given by name",
+     SCOPE_MODEL},
     {"host", "ADDRESS", "127.0.0.1", TEXT(host), "address to listen on"},
     {"port", "N", "8080", COUNT(port, 1, 65535), "port to listen on"},
     {"api-key", "KEY", NULL, OTHER(api_key, KIND_KEY),
@@ -173,7 +184,7 @@ static const Option table[] = {
     {"published-host", "ADDRESS", NULL, TEXT(published_host),
      "in a container, the address that the port is published on"},
     {"request-defaults", "JSON", NULL, TEXT(request_defaults),
-     "values for fields that a request leaves out, such as {\"temperature\": 0.6}"},
+     "values for fields that a request leaves out, such as {\"temperature\": 0.6}", SCOPE_MODEL},
     {"run-dir", "DIR", NULL, TEXT(run_dir), "private folder for sockets and locks"},
     {"backend", "auto|cuda|cpu", "auto", CHOICE(backend), "where the model runs"},
     {"threads", "N", NULL, COUNT(threads, 1, 1024),
@@ -181,40 +192,49 @@ static const Option table[] = {
     {"memory", "SIZE", NULL, OTHER(memory, KIND_SIZE),
      "cap for all services together, such as 24G; a Jetson takes it as free"},
     {"quant", "auto|nvfp4|q8|fp8|none|q6|q5", "auto", CHOICE(quant),
-     "format that 16-bit weights are converted to; auto is the first of q8, q6 and q5 that fits"},
+     "format that 16-bit weights are converted to; auto is the first of q8, q6 and q5 that fits",
+     SCOPE_CHECKPOINT},
     {"activations", "auto|f16|narrow", "auto", CHOICE(activations),
-     "in a GPU's prefill; narrow is 4 or 8 bits, which auto takes for a checkpoint made for them"},
+     "in a GPU's prefill; narrow is 4 or 8 bits, which auto takes for a checkpoint made for them",
+     SCOPE_CHECKPOINT},
     {"kv-dtype", "fp8|f16|auto", "auto", CHOICE(kv_type),
-     "format of the KV cache; auto takes fp8 where the model's keys suit it"},
+     "format of the KV cache; auto takes fp8 where the model's keys suit it", SCOPE_CHECKPOINT},
     {"context", "N", NULL, COUNT(context, 2, MAX_CONTEXT),
-     "most tokens in a prompt and its reply; by default the model's, up to 32768, or what fits"},
+     "most tokens in a prompt and its reply; by default the model's, up to 32768, or what fits",
+     SCOPE_CHECKPOINT},
     {"max-image-tokens", "N", "2048", COUNT(max_image_tokens, 0, 16384),
      "larger images are scaled down to this; 0 turns images off, and loads no vision tower"},
     {"mmproj", "FILE", NULL, TEXT(mmproj),
      "the vision tower of a GGUF model; by default the mmproj file beside it"},
     {"speculation", "auto|mtp|off", "auto", CHOICE(speculation),
-     "auto: every lossless method; mtp: the model's MTP head alone"},
+     "auto: every lossless method; mtp: the model's MTP head alone", SCOPE_MODEL},
     {"draft-tree", "auto|STEPS/TOP_K/NODES", "auto", OTHER(draft_tree, KIND_TREE),
-     "a fixed shape for draft trees, such as 8/2/16"},
-    {"prefix-cache", "on|off", "on", CHOICE(prefix_cache), "reuse prefixes across requests"},
+     "a fixed shape for draft trees, such as 8/2/16", SCOPE_MODEL},
+    {"prefix-cache", "on|off", "on", CHOICE(prefix_cache), "reuse prefixes across requests",
+     SCOPE_MODEL},
     {"disk-cache", "DIR", NULL, OTHER(disk_cache, KIND_FOLDER),
      "folder that keeps prefixes across restarts"},
     {"disk-cache-size", "SIZE", "16G", OTHER(disk_cache_size, KIND_SIZE),
      "most that the disk cache holds"},
     {"reasoning", "on|off|auto", "auto", CHOICE(reasoning),
-     "thinking, where a request doesn't say; auto leaves it to the chat template"},
-    {"chat-template", "FILE", NULL, TEXT(chat_template),
-     "a Jinja template in place of the model's"},
+     "thinking, where a request doesn't say; auto leaves it to the chat template", SCOPE_MODEL},
+    {"chat-template", "FILE", NULL, TEXT(chat_template), "a Jinja template in place of the model's",
+     SCOPE_CHECKPOINT},
     {"prefill-workers", "N", "1", COUNT(prefill_workers, 1, MAX_WORKERS), "prefill processes"},
     {"decode-workers", "N", "1", COUNT(decode_workers, 1, MAX_WORKERS), "decode processes"},
     {"prefill-chunk", "N", NULL, COUNT(prefill_chunk, 1, 8192),
-     "most tokens in one prefill pass; by default 1024 on a GPU and 256 on a CPU (512 for MoE)"},
+     "most tokens in one prefill pass; by default 1024 on a GPU and 256 on a CPU (512 for MoE)",
+     SCOPE_MODEL},
     {"max-batch", "N", "4", COUNT(max_batch, 1, MAX_BATCH),
-     "most requests in one decode worker's pass"},
+     "most requests in one decode worker's pass", SCOPE_MODEL},
     {"drain-timeout", "SECONDS", "30", COUNT(drain_timeout, 0, 86400),
      "how long running requests may go on after SIGTERM"},
     {"hang-timeout", "SECONDS", "120", COUNT(hang_timeout, 1, 86400),
      "a service that makes no progress for this long exits"},
+    {"idle-unload", "SECONDS", NULL, COUNT(idle_unload, 1, 31536000),
+     "give a model's memory back after this long without a request; the next loads it again"},
+    {"only-model", "NAME", NULL, TEXT(only_model),
+     "for a service that you start yourself: which of several models it serves; by default each"},
     {"cpu-kernels", "NAME", "auto", OTHER(cpu_kernels, KIND_NAME),
      "auto, avx512vnni, avx512, avx2, i8mm, dotprod or portable"},
     {"cuda-library", "FILE", NULL, TEXT(cuda_library),
@@ -247,6 +267,162 @@ bool options_was_given(const Options *options, const char *name) {
 
 bool options_had_flag(const Options *options, const char *name) {
     return options->flagged & bit_of(name);
+}
+
+/* Several models */
+
+const char *options_name_at(const Options *options, int index) {
+    return options->models[index].name
+               ?: options_has_several(options) ? options->models[index].source
+                                               : options->model;
+}
+
+const char *options_model_name(const Options *options) {
+    return options_name_at(options, options->model_index);
+}
+
+const char *options_model_label(const Options *options) {
+    return options_has_several(options) ? options_model_name(options) : NULL;
+}
+
+static bool is_called(const char *known, const char *name, size_t length) {
+    return strlen(known) == length && strncasecmp(known, name, length) == 0;
+}
+
+int options_find_model(const Options *options, const char *name, size_t length) {
+    for (int i = 0; i < options->model_count; i++)
+        if (is_called(options->models[i].name ?: options->models[i].source, name, length))
+            return i;
+    for (int i = 0; i < options->model_count; i++)
+        if (is_called(options->models[i].source, name, length))
+            return i;
+    return -1;
+}
+
+bool options_require_model(const Options *options, const char *name, int *index, Error *error) {
+    if ((*index = options_find_model(options, name, strlen(name))) >= 0)
+        return true;
+    AUTO(buffer_free) Buffer names = {0};
+    for (int i = 0; i < options->model_count; i++)
+        buffer_printf(&names, "%s%s", i ? ", " : "", options_name_at(options, i));
+    return error_set(error, "no model is named '%.100s'; the server has %s", name,
+                     buffer_text(&names));
+}
+
+static void set_default(Options *options, const Option *option) {
+    void *field = (char *)options + option->offset;
+    if (option->fallback)
+        REQUIRE(parse_value(options, option, option->fallback, &(Error){0}));
+    else if (option->kind == KIND_COUNT)
+        *(int *)field = 0;
+    else
+        *(const char **)field = NULL;
+    options->given &= ~bit_of(option->name);
+}
+
+Options options_of_model(const Options *options, int index, bool shares) {
+    Options own = *options;
+    own.model_index = index;
+    if (options_has_several(options))
+        own.model = options->models[index].source;
+    EACH_OPTION(option)
+        if (!shares && option->scope == SCOPE_CHECKPOINT)
+            set_default(&own, option);
+    for (const NamedValue *value = own.named; value < own.named + own.named_count; value++) {
+        if (value->model == index) {
+            REQUIRE(parse_value(&own, &table[value->option], value->text, &(Error){0}));
+            own.given |= 1ULL << value->option;
+        }
+    }
+    return own;
+}
+
+bool options_was_named(const Options *options, const char *name) {
+    bool was = false;
+    for (int i = 0; i < options->named_count; i++)
+        was |= options->named[i].model == options->model_index &&
+               1ULL << options->named[i].option == bit_of(name);
+    return was;
+}
+
+/* Where the source starts in NAME=MODEL. A path that exists is never taken apart. */
+static const char *source_in(const char *text) {
+    const char *equals = strchr(text, '=');
+    return equals && !file_exists(text) ? argument_trim(equals + 1) : text;
+}
+
+static bool add_model(Options *options, const char *text, Error *error) {
+    const char *source = source_in(text);
+    const char *name = source == text ? NULL : argument_part(text, strcspn(text, "="));
+    if (!*source || (name && !*name))
+        return error_set(error, "expected MODEL or NAME=MODEL");
+    if (options->model_count == MAX_MODELS)
+        return error_set(error, "a server has at most %d models", MAX_MODELS);
+    for (int i = 0; i < options->model_count; i++)
+        if (strcasecmp(options->models[i].name ?: options->models[i].source, name ?: source) == 0)
+            return error_set(error, "two models are named %s; name each with NAME=MODEL",
+                             name ?: source);
+    options->models[options->model_count].name = name;
+    options->models[options->model_count++].source = source;
+    options->model = options->models[0].source;
+    return true;
+}
+
+static bool add_models(Options *options, const char *text, Error *error) {
+    if (!strchr(text, ',') || file_exists(source_in(text)))
+        return add_model(options, text, error);
+    for (size_t length; *text; text += length + (text[length] == ',')) {
+        const char *item = argument_part(text, length = strcspn(text, ","));
+        if (*item && !add_model(options, item, error))
+            return false;
+    }
+    return true;
+}
+
+/* The model that a text names as NAME=, or -1. */
+static int model_named_by(const Options *options, const char *text) {
+    text += strspn(text, " ");
+    const char *equals = strchr(text, '=');
+    return equals ? options_find_model(options, text, (size_t)(equals - text)) : -1;
+}
+
+static bool add_value(Options *options, const Option *option, const char *text, Error *error) {
+    int model = model_named_by(options, text);
+    if (model < 0) {
+        options->given |= bit_of(option->name);
+        if (parse_value(options, option, text, error))
+            return true;
+        if (strchr(text, '=') && options->model_count)
+            options_require_model(options, argument_part(text, strcspn(text, "=")), &model, error);
+        return false;
+    }
+    if (options->named_count == MAX_NAMED_VALUES)
+        return error_set(error, "at most %d values may name a model", MAX_NAMED_VALUES);
+    const char *value = argument_trim(strchr(text, '=') + 1);
+    options->named[options->named_count++] =
+        (NamedValue){(short)(option - table), (short)model, value};
+    return parse_value(&(Options){0}, option, value, error);
+}
+
+/* A comma parts two values only before a model's name, since JSON has commas of its own. */
+static bool add_values(Options *options, const Option *option, const char *text, Error *error) {
+    for (const char *comma = text; (comma = strchr(comma, ',')); comma++) {
+        if (model_named_by(options, comma + 1) < 0)
+            continue;
+        if (!add_value(options, option, argument_part(text, (size_t)(comma - text)), error))
+            return false;
+        text = comma + 1;
+    }
+    return add_value(options, option, argument_trim(text), error);
+}
+
+/* Any text that was given for an option. */
+static bool take_text(Options *options, const Option *option, const char *text, Error *error) {
+    if (option->scope != SCOPE_SERVER)
+        return add_values(options, option, text, error);
+    options->given |= bit_of(option->name);
+    return option->offset == offsetof(Options, model) ? add_models(options, text, error)
+                                                      : parse_value(options, option, text, error);
 }
 
 /* Variables */
@@ -331,11 +507,16 @@ static bool blame(const Option *option, const char *dashes, const char *source, 
     return error_wrap(error, "%s%s '%.200s'", dashes, source, text);
 }
 
-static bool apply_flag(Options *options, const Option *option, const char *text, Error *error) {
-    options->flagged |= bit_of(option->name);
-    options->given |= options->flagged;
-    return parse_value(options, option, text, error) ||
-           blame(option, "--", option->name, text, error);
+/* Of a flag that can't be repeated, the last counts. */
+static bool apply_flag(const Syntax *syntax, const Option *option, const Repeats *values,
+                       Error *error) {
+    bool repeats = option->scope != SCOPE_SERVER ||
+                   (option->offset == offsetof(Options, model) && syntax->takes_models);
+    syntax->options->flagged |= bit_of(option->name);
+    for (int i = repeats ? 0 : values->count - 1; i < values->count; i++)
+        if (!take_text(syntax->options, option, values->texts[i], error))
+            return blame(option, "--", option->name, values->texts[i], error);
+    return true;
 }
 
 static bool apply_variable(Options *options, const Option *option, const char *name, Error *error) {
@@ -346,11 +527,10 @@ static bool apply_variable(Options *options, const Option *option, const char *n
                          "key, or unset it to serve without one",
                          name);
     if (!text || is_another_programs(name, text))
-        return !option->fallback || parse_value(options, option, option->fallback, error);
-    options->given |= bit_of(option->name);
+        return true;
     if (strchr("\"'", text[0]) && text[1] && text[strlen(text) - 1] == text[0])
         error_format(error, "remove its quotes, which `docker run --env-file` and `env` keep");
-    else if (parse_value(options, option, text, error))
+    else if (take_text(options, option, text, error))
         return true;
     return blame(option, "", name, text, error);
 }
@@ -364,18 +544,20 @@ static void print_help(const Syntax *syntax) {
     if (syntax->flags || syntax->epilogue)
         return;
     EACH_OPTION(option)
-        printf(option->fallback ? "  --%s %s\n        %s (default: %s)\n"
-                                : "  --%s %s\n        %s\n",
-               option->name, option->value, option->help, option->fallback);
-    puts("\nEach option is also a variable: --kv-dtype is COPPICE_KV_DTYPE.");
+        printf(option->fallback ? "  --%s %s%s\n        %s (default: %s)\n"
+                                : "  --%s %s%s\n        %s\n",
+               option->name, option->scope == SCOPE_SERVER ? "" : "[NAME=]", option->value,
+               option->help, option->fallback);
+    puts("\nEach option is also a variable: --kv-dtype is COPPICE_KV_DTYPE. A value after NAME= is "
+         "for that model alone.");
 }
 
 bool command_parse(const Syntax *syntax, int count, char **arguments, Error *error) {
     Options *options = syntax->options;
-    const char *values[COUNT_OF(table)] = {0};
+    Repeats values[COUNT_OF(table)] = {0};
     Flag flags[COUNT_OF(table) + 1] = {0};
     for (size_t i = 0; options && i < COUNT_OF(table); i++)
-        flags[i] = (Flag){table[i].name, table[i].value, .text = &values[i]};
+        flags[i] = (Flag){table[i].name, table[i].value, .repeats = &values[i]};
     if (options)
         *options = (Options){0};
     bool help = false, ok = arguments_scan(syntax, flags, count, arguments, &help, error);
@@ -384,14 +566,33 @@ bool command_parse(const Syntax *syntax, int count, char **arguments, Error *err
         exit(0);
     }
     ok = ok && check_variables(error);
-    for (size_t i = 0; ok && options && i < COUNT_OF(table); i++)
-        ok = values[i] ? apply_flag(options, &table[i], values[i], error)
-                       : apply_variable(options, &table[i], variable_of(table[i].name).name, error);
+    for (size_t i = 0; ok && options && i < COUNT_OF(table); i++) {
+        const Option *option = &table[i];
+        if (option->fallback)
+            set_default(options, option);
+        ok = values[i].count
+                 ? apply_flag(syntax, option, &values[i], error)
+                 : apply_variable(options, option, variable_of(option->name).name, error);
+    }
+    if (ok && options && !syntax->takes_models) {
+        *options = options_of_model(options, 0, true);
+        options->model_count = MIN(options->model_count, 1);
+        options->named_count = 0;
+    }
     return ok;
 }
 
 bool options_parse(Options *options, int count, char **arguments, Error *error) {
     return command_parse(&(Syntax){"[options]", .options = options}, count, arguments, error);
+}
+
+/* `name` may be NULL. */
+static void add_flag(Buffer *words, const Option *option, const char *name, const char *text) {
+    buffer_add_text(words, "--");
+    names_add(words, option->name);
+    if (name)
+        buffer_printf(words, "%s=", name);
+    names_add(words, text);
 }
 
 /* One that was given as its default is written too: the child may inherit a variable against it. */
@@ -404,12 +605,17 @@ const char **options_command(const Options *options, const char *const *first) {
         REQUIRE(!option->fallback || parse_value(&defaults, option, option->fallback, &(Error){0}));
         AUTO_FREE char *text = print_value(options, option),
                        *usual = print_value(&defaults, option);
-        if (text &&
-            (!usual || strcmp(text, usual) != 0 || options_was_given(options, option->name))) {
-            buffer_add_text(&words, "--");
-            names_add(&words, option->name);
-            names_add(&words, text);
-        }
+        bool is_model = option->offset == offsetof(Options, model);
+        if (is_model && options_has_several(options))
+            for (int i = 0; i < options->model_count; i++)
+                add_flag(&words, option, options->models[i].name, options->models[i].source);
+        else if (text &&
+                 (!usual || strcmp(text, usual) != 0 || options_was_given(options, option->name)))
+            add_flag(&words, option, is_model ? options->models[0].name : NULL, text);
+        for (int i = 0; i < options->named_count; i++)
+            if (&table[options->named[i].option] == option)
+                add_flag(&words, option, options_name_at(options, options->named[i].model),
+                         options->named[i].text);
     }
     return (const char **)names_to_array(&words);
 }

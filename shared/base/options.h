@@ -8,7 +8,8 @@
 #include "base/error.h"
 #include "base/log.h"
 
-enum { MAX_CONTEXT = 262144, MAX_WORKERS = 16, MAX_BATCH = 64 };
+enum { MAX_CONTEXT = 262144, MAX_WORKERS = 16, MAX_BATCH = 64, MAX_MODELS = 8 };
+enum { MAX_NAMED_VALUES = 48 };
 
 typedef enum { BACKEND_AUTO, BACKEND_CUDA, BACKEND_CPU } BackendChoice;
 typedef enum { QUANT_AUTO, QUANT_NVFP4, QUANT_Q8, QUANT_FP8, QUANT_NONE, QUANT_Q6, QUANT_Q5 } Quant;
@@ -22,15 +23,21 @@ typedef struct {
     int steps, top_k, nodes; /* all 0: the decode worker chooses */
 } TreeShape;
 
+/* --OPTION NAME=VALUE */
+typedef struct {
+    short option, model;
+    const char *text;
+} NamedValue;
+
 /* Texts last as long as the process, and are NULL when unset. A size or count of 0 means
  * "choose for me". */
 typedef struct Options {
     const char *model, *host, *run_dir, *api_key, *cuda_library, *cpu_kernels, *chat_template;
     const char *cors_origins, *request_defaults, *revision, *disk_cache, *power_sensors;
-    const char *allowed_hosts, *published_host, *mmproj;
+    const char *allowed_hosts, *published_host, *only_model, *mmproj;
     int port, threads, context, prefill_workers, decode_workers, prefill_chunk, max_batch;
-    int max_image_tokens;            /* 0 turns images off */
-    int drain_timeout, hang_timeout; /* seconds */
+    int max_image_tokens;                         /* 0 turns images off */
+    int drain_timeout, hang_timeout, idle_unload; /* seconds */
     uint64_t memory, disk_cache_size;
     BackendChoice backend;
     Quant quant;
@@ -42,6 +49,15 @@ typedef struct Options {
     Switch prefix_cache, reasoning, cuda_graphs, cuda_overlap;
     LogLevel log_level;
     uint64_t given, flagged; /* a bit for each option, for the functions below */
+
+    /* Every --model. `model` is the source of the one at `model_index`. */
+    struct {
+        const char *name, *source; /* the name is NULL unless one was given */
+    } models[MAX_MODELS];
+    int model_count, model_index;
+    NamedValue named[MAX_NAMED_VALUES];
+    int named_count;
+    const char *server_dir; /* see service/models.h */
 } Options;
 
 /* Reads the `arguments` after a program or subcommand, whose syntax may take no options. Either
@@ -56,6 +72,32 @@ bool options_parse(Options *options, int count, char **arguments, Error *error);
 /* By its flag or its variable, and by its flag. `name` is an option's, without the dashes. */
 bool options_was_given(const Options *options, const char *name);
 bool options_had_flag(const Options *options, const char *name);
+
+/* Several models */
+
+static inline bool options_has_several(const Options *options) {
+    return options->model_count > 1;
+}
+
+/* The options with that model's named values. Unless it `shares` them, the unnamed values of what
+ * depends on a checkpoint, such as --context and --quant, give way to the defaults. */
+Options options_of_model(const Options *options, int index, bool shares);
+
+/* Whether the value of that option names this model. */
+bool options_was_named(const Options *options, const char *name);
+
+/* What clients call a model: the one at `model_index`, or at another. */
+const char *options_model_name(const Options *options);
+const char *options_name_at(const Options *options, int index);
+
+/* The same for logs and labels, and so NULL for a server's only model. */
+const char *options_model_label(const Options *options);
+
+/* By its name or else its source, in any letter case; -1 if there is none. */
+int options_find_model(const Options *options, const char *name, size_t length);
+
+/* The same for what a person has typed, with an error that lists the names. */
+bool options_require_model(const Options *options, const char *name, int *index, Error *error);
 
 /* A child's command line: `first`, which ends with NULL, and then flags for the options as they are
  * now, but for the key, which `ps` would show. It ends with NULL, and one free() releases it. */

@@ -69,6 +69,8 @@ static Report begin_report(const char *run_dir, Role role, const Record *record,
     strftime(date, sizeof date, "%F %T UTC", gmtime_r(&(time_t){time(NULL)}, &(struct tm){0}));
     say(&report, "%s: the %s service (pid %d, version %s, build %s)", date, role_name(role),
         record->pid, coppice_version, coppice_build);
+    if (*record->model)
+        say(&report, "of the model %.*s", (int)sizeof record->model, record->model);
     report.is_logged = is_logged;
     say(&report, "%s", cause);
     for (int i = 0; i < MIN(record->note.request_count, MAX_BATCH); i++)

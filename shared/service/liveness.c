@@ -15,6 +15,7 @@
 #include "base/memory.h"
 #include "base/threads.h"
 #include "service/death.h"
+#include "service/models.h"
 
 enum { NAP_MS = 250 };            /* of the watchdog */
 enum { BUSY_MS = 10 };            /* of CPU time in a nap; idle threads use less */
@@ -215,6 +216,21 @@ Holder *locks_list(const char *run_dir, int *count) {
             holders[kept++] = holders[i];
     *count = MIN(*count, kept);
     return holders;
+}
+
+Holder *locks_list_all(const char *server_dir, int *count) {
+    Holder *all = locks_list(server_dir, count);
+    for (int model = 0; model < MAX_MODELS && *count >= 0; model++) {
+        int more;
+        AUTO_FREE Holder *holders = locks_list(model_run_dir(server_dir, model).text, &more);
+        for (int i = 0; i < more; i++) {
+            if (holders[i].role != ROLE_GATEWAY) {
+                all = xrealloc(all, (*count + 1) * sizeof *all);
+                all[(*count)++] = holders[i];
+            }
+        }
+    }
+    return all;
 }
 
 Record locks_read_last(const char *run_dir, Role role, int pid) {

@@ -36,7 +36,12 @@ static inline bool role_is_worker(Role role) {
 
 /* Records */
 
-typedef enum { PHASE_STARTING, PHASE_SERVING, PHASE_LEAVING } ServicePhase;
+typedef enum {
+    PHASE_STARTING,
+    PHASE_SERVING,
+    PHASE_LEAVING,
+    PHASE_STANDBY, /* its model is unloaded, or has no use for its role */
+} ServicePhase;
 
 /* See service.h. A digest is 0 where it is not known. */
 typedef struct {
@@ -78,6 +83,7 @@ typedef struct {
     _Atomic bool has_pools;      /* a worker's: it may have a cache's memory */
     _Atomic int32_t ready_peers; /* the gateway's: those that have joined, while /health is ok */
     int64_t weight_bytes, pool_bytes; /* the cache's: the weights, and its pages and slots */
+    char model[96];                   /* its name, where the server has several */
 } Record;
 
 /* The format and the context that a server chose by its free memory. They are kept in the run
@@ -142,6 +148,9 @@ Record locks_read_last(const char *run_dir, Role role, int pid);
 /* The services that hold their locks, silent or not. The caller frees the list. The count is -1 if
  * the folder can't be read. */
 Holder *locks_list(const char *run_dir, int *count);
+
+/* The same for a server's run folder and those of its models, with the gateway once. */
+Holder *locks_list_all(const char *server_dir, int *count);
 
 /* Removes the files of dead workers and tokenizers, but for one that has only just failed. */
 void locks_tidy(const char *run_dir);

@@ -299,7 +299,7 @@ static void run_body(Service *service, ServiceBody *body) {
     service->tick = timer_every(service->events, TICK_MS, on_tick, service);
 
     Error error;
-    profile_open(service->options.run_dir, role_name(service->role));
+    profile_open(service->options.server_dir, role_name(service->role));
     if (!service_check_peers(service, &error) || !body(service, &error))
         service_fail(service, &error);
     profile_close();
@@ -315,20 +315,38 @@ static void run_body(Service *service, ServiceBody *body) {
 
 static bool run_locked(Service *service, ServiceBody *body, Error *error) {
     const Options *options = &service->options;
-    if (!options->model || !options->run_dir)
-        return error_set(error, "--%s is required", options->model ? "run-dir" : "model");
     Identity identity = identity_take(service->role, options);
     if (!file_make_folders(options->run_dir, 0700, error) ||
         !lock_take(&service->lock, options->run_dir, service->role, service->boot_id, &identity,
                    error))
         return false;
     Record *record = service->lock.record;
-    death_prepare(options->run_dir, service->role, record);
+    if (service->role != ROLE_GATEWAY)
+        snprintf(record->model, sizeof record->model, "%s", options_model_label(options) ?: "");
+    death_prepare(options->server_dir, service->role, record);
     watchdog_start(options->hang_timeout, record);
     run_body(service, body);
     watchdog_stop();
     death_forget();
     lock_give(&service->lock);
+    return true;
+}
+
+/* Narrows the options to the model that this process serves. */
+static bool choose_model(Service *service, ModelSetup *setup, Error *error) {
+    Options *options = &service->options;
+    if (!options->model || !options->run_dir)
+        return error_set(error, "--%s is required", options->model ? "run-dir" : "model");
+    options->server_dir = options->run_dir;
+    if (service->role == ROLE_GATEWAY && options_has_several(options))
+        return true;
+    int index = 0;
+    if (options->only_model && !options_require_model(options, options->only_model, &index, error))
+        return error_wrap(error, "--only-model");
+    model_setup(setup, options, index);
+    *options = setup->options;
+    service->task = setup->task;
+    log_set_model(options_model_label(options));
     return true;
 }
 
@@ -346,12 +364,14 @@ int service_main(Role role, int argc, char **argv, ServiceBody *body) {
     char usage[80];
     snprintf(usage, sizeof usage, "coppice-%s --model MODEL --run-dir DIR [options]",
              role_name(role));
-    if (!command_parse(&(Syntax){usage, .options = &service.options}, argc - 1, argv + 1, &error)) {
+    Syntax syntax = {usage, .options = &service.options, .takes_models = true};
+    if (!command_parse(&syntax, argc - 1, argv + 1, &error)) {
         log_error("%s", error.text);
         return 2;
     }
     log_configure(role_name(role), service.options.log_level);
-    if (!run_locked(&service, body, &error)) {
+    ModelSetup setup;
+    if (!choose_model(&service, &setup, &error) || !run_locked(&service, body, &error)) {
         log_error("%s", error.text);
         return 1;
     }

@@ -5,6 +5,7 @@
 
 #include "service/bus.h"
 #include "service/death.h"
+#include "service/models.h"
 
 /* The exit status of a service that did nothing wrong, but must start again: EX_TEMPFAIL. */
 enum { STATUS_START_AGAIN = 75 };
@@ -13,7 +14,8 @@ typedef void ServiceHook(void *context);
 
 typedef struct {
     Role role;
-    Options options; /* `model` and `run_dir` are set */
+    Options options; /* its model's, as in models.h; the gateway has the server's */
+    ModelTask task;
     uint64_t boot_id;
     struct event_base *events;
     Bus *gateway; /* after service_join() */

@@ -135,8 +135,8 @@ class Server:
 
     def spawn(self, program, *arguments, run_dir=None, prefix=(), flags=()):
         """Starts one of the build's programs with this server's options and log."""
-        options = ["--model", self.model, "--port", str(self.port)]
-        options += ["--run-dir", run_dir or self.run_dir]
+        options = [] if "--model" in flags else ["--model", self.model]
+        options += ["--port", str(self.port), "--run-dir", run_dir or self.run_dir]
         with self._log_path.open("ab") as log:
             return subprocess.Popen(
                 [*prefix, self.build / "bin" / program, *arguments, *options, *self.flags, *flags],

@@ -277,13 +277,19 @@ void chat_read(Reading *reading) {
     }
 }
 
+bool request_read_parsed(RequestReader *read, Field body, const Capabilities *model,
+                         Request *request, Response *response) {
+    Conversation conversation = conversation_new();
+    read(&(Reading){.body = body, model, request, response, &conversation});
+    conversation_free(&conversation);
+    return field_ok(body);
+}
+
 bool request_read(RequestReader *read, Span body, const Capabilities *model, Request *request,
                   Response *response, Fault *fault) {
-    Conversation conversation = conversation_new();
-    Reading reading = {.model = model, request, response, &conversation};
-    if (field_parse(body, &reading.body, fault))
-        read(&reading);
-    conversation_free(&conversation);
-    json_object_put(reading.body.value);
-    return field_ok(reading.body);
+    Field root;
+    bool ok = field_parse(body, &root, fault) &&
+              request_read_parsed(read, root, model, request, response);
+    json_object_put(root.value);
+    return ok;
 }

@@ -64,6 +64,10 @@ typedef void RequestReader(Reading *reading);
 bool request_read(RequestReader *read, Span body, const Capabilities *model, Request *request,
                   Response *response, Fault *fault);
 
+/* The same after field_parse(). The fault is the body's. */
+bool request_read_parsed(RequestReader *read, Field body, const Capabilities *model,
+                         Request *request, Response *response);
+
 typedef struct {
     const Response *response;
     const Event *cause; /* NULL for silence */

@@ -201,6 +201,10 @@ static Connection *most_idle(const HttpServer *server) {
 
 /* Requests */
 
+const char *exchange_argument(const Exchange *exchange, const char *name) {
+    return MHD_lookup_connection_value(exchange->connection->peer, MHD_GET_ARGUMENT_KIND, name);
+}
+
 Span exchange_header(const Exchange *exchange, const char *name) {
     const char *value =
         MHD_lookup_connection_value(exchange->connection->peer, MHD_HEADER_KIND, name);

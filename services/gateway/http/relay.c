@@ -17,19 +17,28 @@ enum {
     SPARE_HEAP_BYTES = 2 << 20,
 };
 
+/* A model as it was when a request arrived, for the reading, which is off the loop. */
+typedef struct {
+    ModelTask task;
+    bool is_ready;
+    Capabilities capabilities; /* if it is */
+    Fault fault;               /* if not */
+} Candidate;
+
 /* One request. While a step runs off the loop, the loop touches only the first group. */
 typedef struct {
     Api *api;
     Exchange *exchange; /* NULL once the client has left */
     bool is_scheduled;  /* the scheduler has events for it */
     bool is_streaming;  /* the status has been sent */
+    bool needs_workers; /* it counts among its model's requests */
     int holds;          /* the response, and the scheduler's Request */
 
     /* Reading */
-    const char *route;
-    RequestReader *read;
+    const Route *route;
     Body *body;
-    Capabilities model;
+    Candidate candidates[MAX_MODELS];
+    ServedModel *model; /* once it is chosen */
     double arrived_at;
     bool is_read;
     Fault fault;
@@ -83,6 +92,8 @@ static void take_back(void *context, const Request *request) {
 
 static void end_response(Listener *listener) {
     listener->api->unanswered--;
+    if (listener->needs_workers)
+        listener->model->requests--;
     release(listener);
 }
 
@@ -92,7 +103,7 @@ static void on_leave(void *context) {
     listener->exchange = NULL;
     if (!listener->is_scheduled)
         return;
-    scheduler_cancel(listener->api->scheduler, listener);
+    scheduler_cancel(listener->model->scheduler, listener);
     end_response(listener);
 }
 
@@ -151,7 +162,7 @@ static void on_event(void *context, const Event *event) {
         return;
     }
     if (event->kind == EVENT_FAILED)
-        listener->api->monitor->stats.faults[event->fault->kind]++;
+        listener->api->monitor->faults[event->fault->kind]++;
     if (listener->exchange)
         send_event(listener, event);
     if (event_is_last(event))
@@ -182,35 +193,69 @@ static bool reserve_memory(Listener *listener) {
                      LARGE_REQUEST_BUDGET >> 20);
 }
 
-/* Off the loop. A request refers to the presets, so it has its own. */
+/* The one that the body names, or else the first that can answer. */
+static bool choose_model(Listener *listener, Field body) {
+    static const char *const tasks[] = {"generates text", "embeds texts", "reranks documents"};
+    const ServedModels *models = &listener->api->models;
+    const Route *route = listener->route;
+    ServedModel *model = served_find(models, field_text(field_member(body, "model")));
+    for (int i = 0; !model && i < models->count; i++)
+        model = route->models & 1u << listener->candidates[i].task ? &models->all[i] : NULL;
+    listener->model = model ?: models->all;
+    const Candidate *chosen = &listener->candidates[listener->model - models->all];
+    if (!(route->models & 1u << chosen->task)) {
+        listener->fault =
+            fault_of(FAULT_INVALID, "The model %.200s %s, and %s needs one that %s.%s",
+                     listener->model->name, tasks[chosen->task], route->path,
+                     tasks[__builtin_ctz(route->models)],
+                     model ? "" : " This server has none: add one with --model.");
+        strcpy(listener->fault.field, "model");
+        return false;
+    }
+    if (!chosen->is_ready)
+        listener->fault = chosen->fault;
+    return chosen->is_ready;
+}
+
+/* A request refers to the presets, so it has its own. */
+static bool read_for_model(Listener *listener, Field body) {
+    const ServedModel *model = listener->model;
+    const char *defaults = model->setup.options.request_defaults;
+    AUTO_PUT json_object *presets = defaults ? presets_parse(defaults, &(Error){0}) : NULL;
+    REQUIRE(presets || !defaults);
+    Capabilities *capabilities =
+        &listener->candidates[model->setup.options.model_index].capabilities;
+    capabilities->presets = presets;
+    listener->response.model = model->name;
+    return request_read_parsed(listener->route->read, body, capabilities, &listener->request,
+                               &listener->response);
+}
+
+/* Off the loop. */
 static void read_body(void *context) {
     Listener *listener = context;
-    const char *defaults = listener->api->options->request_defaults;
-    json_object *presets = NULL;
-    Error error;
-    REQUIRE(!defaults || (presets = presets_parse(defaults, &error)));
-    listener->model.presets = presets;
-    listener->is_read =
-        check_running(listener->api, &listener->fault) &&
-        request_read(listener->read, span_of(&listener->body->text), &listener->model,
-                     &listener->request, &listener->response, &listener->fault) &&
-        reserve_memory(listener);
-    json_object_put(presets);
+    Field body = {0};
+    listener->is_read = check_running(listener->api, &listener->fault) &&
+                        field_parse(span_of(&listener->body->text), &body, &listener->fault) &&
+                        choose_model(listener, body) && read_for_model(listener, body) &&
+                        reserve_memory(listener);
+    json_object_put(body.value);
     if (!listener->is_read)
         free_contents(listener);
 }
 
 static void schedule(Listener *listener) {
-    Api *api = listener->api;
     Request *request = &listener->request;
     request->give_back = take_back;
     request->owner = listener;
     listener->holds++;
     if (!request->encode_only)
-        request->trace = trace_begin(&api->monitor->stats, listener->route, listener->response.id,
-                                     listener->arrived_at);
+        request->trace = trace_begin(&listener->model->stats, listener->route->path,
+                                     listener->response.id, listener->arrived_at);
+    listener->needs_workers = !request->encode_only;
+    listener->model->requests += listener->needs_workers;
     listener->is_scheduled = true;
-    scheduler_submit(api->scheduler, request, on_event, listener);
+    scheduler_submit(listener->model->scheduler, request, on_event, listener);
     /* So it is logged and counted like any other that is cancelled. */
     if (!listener->exchange)
         on_leave(listener);
@@ -225,21 +270,25 @@ static void on_read(void *context) {
         on_event(listener, &(Event){.kind = EVENT_FAILED, .fault = &listener->fault});
 }
 
-void relay_submit(Api *api, Exchange *exchange, const char *route, const Dialect *dialect,
-                  RequestReader *read) {
+static void describe_model(const ServedModel *model, Candidate *candidate) {
+    candidate->task = model->peers.model.task;
+    candidate->is_ready = served_is_ready(model, false, &candidate->fault);
+    if (candidate->is_ready)
+        candidate->capabilities = peers_capabilities(&model->peers);
+}
+
+void relay_submit(Api *api, Exchange *exchange, const Route *route) {
     Listener *listener = xmalloc(sizeof *listener);
-    *listener = (Listener){.api = api,
-                           .exchange = exchange,
-                           .holds = 1,
-                           .route = route,
-                           .read = read,
-                           .body = exchange_take_body(exchange),
-                           .model = peers_capabilities(&api->peers),
-                           .arrived_at = clock_ms(),
-                           .response = {.dialect = dialect,
-                                        .model = api->options->model,
-                                        .id = random_entropy(),
-                                        .created = time(NULL)}};
+    *listener = (Listener){
+        .api = api,
+        .exchange = exchange,
+        .holds = 1,
+        .route = route,
+        .body = exchange_take_body(exchange),
+        .arrived_at = clock_ms(),
+        .response = {.dialect = route->dialect, .id = random_entropy(), .created = time(NULL)}};
+    for (int i = 0; i < api->models.count; i++)
+        describe_model(&api->models.all[i], &listener->candidates[i]);
     api->unanswered++;
     exchange_defer(exchange, on_leave, listener);
     offload_run(api->offload, listener->body->text.length, read_body, on_read, listener);

@@ -1,16 +1,9 @@
 #include "routes.h"
 
+#include <math.h>
 #include <stdio.h>
 
 #include "base/random.h"
-
-typedef struct {
-    const char *method, *path;
-    const Dialect *dialect;
-    RequestReader *read; /* this or `serve` */
-    void (*serve)(const Api *api, Exchange *exchange);
-    bool needs_no_key, needs_no_services;
-} Route;
 
 /* The status page: one document, made of the files in ../page. It holds nothing about the server,
  * and asks /status for that, with the key if there is one. */
@@ -56,25 +49,59 @@ static void send_page(Exchange *exchange, int status) {
 
 /* Routes that the gateway answers alone */
 
-static void serve_models(const Api *api, Exchange *exchange) {
-    Buffer json = {0};
-    json_printf(&json,
-                "{'object':'list','data':[{'id':'%s','object':'model','created':%ld,"
-                "'owned_by':'coppice','max_model_len':%d,'context_length':%d}]}",
-                api->options->model, (long)api->monitor->started, api->peers.model.context,
-                api->peers.model.context);
-    exchange_send_json(exchange, 200, &json);
+static void refuse(const Api *api, Exchange *exchange, const Fault *fault);
+
+static Caller caller_of(const Exchange *exchange) {
+    return (Caller){.host = exchange_header(exchange, "Host"),
+                    .origin = exchange_header(exchange, "Origin"),
+                    .fetch_site = exchange_header(exchange, "Sec-Fetch-Site"),
+                    .authorization = exchange_header(exchange, "Authorization"),
+                    .api_key = exchange_header(exchange, "x-api-key"),
+                    .is_forwarded = exchange_header(exchange, "X-Forwarded-For").data ||
+                                    exchange_header(exchange, "Forwarded").data,
+                    .has_own_page_header = exchange_header(exchange, OWN_PAGE_HEADER).data};
 }
 
+/* Until a model has loaded, its context is not known. */
+static void serve_models(const Api *api, Exchange *exchange) {
+    AUTO(buffer_free) Buffer json = {0};
+    Fault fault;
+    bool has_any = false;
+    json_printf(&json, "{'object':'list','data':[");
+    EACH_MODEL(model, &api->models) {
+        double context = model->peers.model.context ?: NAN;
+        has_any |= peers_is_ready(&model->peers, false, &fault);
+        json_printf(&json,
+                    "{'id':'%s','object':'model','created':%ld,'owned_by':'coppice',"
+                    "'max_model_len':%g,'context_length':%g},",
+                    model->name, (long)api->monitor->started, context, context);
+    }
+    json_printf(&json, "]}");
+    if (has_any)
+        exchange_send_json(exchange, 200, &json);
+    else
+        refuse(api, exchange, &fault);
+}
+
+/* A model's name may be a path, which is not for those who lack the key. */
 static void serve_health(const Api *api, Exchange *exchange) {
     Buffer json = {0};
-    bool ready = monitor_write_health(api->monitor, &json);
+    Caller caller = caller_of(exchange);
+    bool names_models = access_check_key(&api->access, &caller, &(Fault){0});
+    bool ready = monitor_write_health(api->monitor, names_models, &json);
     exchange_send_json(exchange, ready ? 200 : 503, &json);
 }
 
 static void serve_status(const Api *api, Exchange *exchange) {
+    const char *name = exchange_argument(exchange, "model");
+    int index = 0;
+    Fault fault = {.kind = FAULT_INVALID, "model"};
+    if (name && !options_require_model(api->options, name, &index, &fault.error)) {
+        refuse(api, exchange, &fault);
+        return;
+    }
     Buffer json = {0};
-    monitor_write_status(api->monitor, &json);
+    monitor_write_status(api->monitor, index, &json);
     exchange_add_header(exchange, "Cache-Control", "no-store");
     exchange_send_json(exchange, 200, &json);
 }
@@ -105,19 +132,20 @@ static bool refuse_with_page(const Route *route, Exchange *exchange, const Fault
 /* Dispatch */
 
 static const Route routes[] = {
-    {"POST", "/v1/chat/completions", &openai_dialect, .read = openai_read_chat},
-    {"POST", "/v1/completions", &openai_dialect, .read = openai_read_completion},
-    {"POST", "/v1/responses", &responses_dialect, .read = responses_read},
-    {"POST", "/v1/responses/input_tokens", &responses_dialect, .read = responses_read_count},
-    {"POST", "/v1/messages", &anthropic_dialect, .read = anthropic_read_message},
-    {"POST", "/v1/messages/count_tokens", &anthropic_dialect, .read = anthropic_read_count},
-    {"POST", "/tokenize", &openai_dialect, .read = openai_read_tokenize},
+    {"POST", "/v1/chat/completions", &openai_dialect, .read = openai_read_chat, GENERATORS},
+    {"POST", "/v1/completions", &openai_dialect, .read = openai_read_completion, GENERATORS},
+    {"POST", "/v1/responses", &responses_dialect, .read = responses_read, GENERATORS},
+    {"POST", "/v1/responses/input_tokens", &responses_dialect, .read = responses_read_count,
+     GENERATORS},
+    {"POST", "/v1/messages", &anthropic_dialect, .read = anthropic_read_message, GENERATORS},
+    {"POST", "/v1/messages/count_tokens", &anthropic_dialect, .read = anthropic_read_count,
+     GENERATORS},
+    {"POST", "/tokenize", &openai_dialect, .read = openai_read_tokenize, ALL_MODELS},
     {"GET", "/v1/models", &openai_dialect, .serve = serve_models},
-    {"GET", "/health", &openai_dialect, .serve = serve_health, .needs_no_key = true,
-     .needs_no_services = true},
-    {"GET", "/metrics", &openai_dialect, .serve = serve_metrics, .needs_no_services = true},
-    {"GET", "/status", &openai_dialect, .serve = serve_status, .needs_no_services = true},
-    {"GET", "/", &openai_dialect, .serve = serve_page, .needs_no_services = true},
+    {"GET", "/health", &openai_dialect, .serve = serve_health, .needs_no_key = true},
+    {"GET", "/metrics", &openai_dialect, .serve = serve_metrics},
+    {"GET", "/status", &openai_dialect, .serve = serve_status},
+    {"GET", "/", &openai_dialect, .serve = serve_page},
 };
 
 /* That of the route at `path`, or else of one above it. */
@@ -137,21 +165,10 @@ static const Route *route_at(const char *path) {
     return NULL;
 }
 
-static void refuse(const Api *api, const Route *route, Exchange *exchange, const Fault *fault) {
-    api->monitor->stats.faults[fault->kind]++;
-    if (!refuse_with_page(route, exchange, fault))
+static void refuse(const Api *api, Exchange *exchange, const Fault *fault) {
+    api->monitor->faults[fault->kind]++;
+    if (!refuse_with_page(route_at(exchange->path), exchange, fault))
         relay_send_fault(exchange, dialect_at(exchange->path), fault);
-}
-
-static Caller caller_of(const Exchange *exchange) {
-    return (Caller){.host = exchange_header(exchange, "Host"),
-                    .origin = exchange_header(exchange, "Origin"),
-                    .fetch_site = exchange_header(exchange, "Sec-Fetch-Site"),
-                    .authorization = exchange_header(exchange, "Authorization"),
-                    .api_key = exchange_header(exchange, "x-api-key"),
-                    .is_forwarded = exchange_header(exchange, "X-Forwarded-For").data ||
-                                    exchange_header(exchange, "Forwarded").data,
-                    .has_own_page_header = exchange_header(exchange, OWN_PAGE_HEADER).data};
 }
 
 /* Lets a listed origin's page read the response, a refusal too. False for any other caller. */
@@ -207,7 +224,7 @@ void routes_screen(void *context, Exchange *exchange) {
     Fault fault;
     if (!access_check_site(&api->access, &caller, &fault) ||
         !(is_preflight || admit(api, route, &caller, exchange, &fault)))
-        refuse(api, route, exchange, &fault);
+        refuse(api, exchange, &fault);
     else if (is_preflight)
         answer_preflight(exchange);
     else if (route->read)
@@ -219,11 +236,10 @@ void routes_handle(void *context, Exchange *exchange) {
     const Route *route = route_at(exchange->path);
     REQUIRE(route);
     Fault fault;
-    if (!check_body(exchange, &fault) ||
-        !(route->needs_no_services || peers_is_ready(&api->peers, false, &fault)))
-        refuse(api, route, exchange, &fault);
+    if (!check_body(exchange, &fault))
+        refuse(api, exchange, &fault);
     else if (route->read)
-        relay_submit(api, exchange, route->path, route->dialect, route->read);
+        relay_submit(api, exchange, route);
     else
         route->serve(api, exchange);
 }

@@ -5,7 +5,7 @@
 
 #include "../api/response.h"
 #include "../metrics/monitor.h"
-#include "../sched/scheduler.h"
+#include "../sched/served.h"
 #include "access.h"
 #include "http.h"
 #include "offload.h"
@@ -13,17 +13,29 @@
 typedef struct {
     const Options *options;
     Access access;
-    Peers peers;
-    Scheduler *scheduler;
-    Monitor *monitor; /* outlives the scheduler, as requests are counted until that is freed */
+    ServedModels models;
+    Monitor *monitor;
 
-    /* The relay's, which also outlives the scheduler. */
+    /* The relay's, which outlives the schedulers. */
     Offload *offload;
     int unanswered;
     atomic_size_t large_bytes;
     atomic_bool is_stopping;
     bool is_trimming;
 } Api;
+
+/* A bit for each ModelTask. */
+enum { GENERATORS = 1 << TASK_GENERATE, EMBEDDERS = 1 << TASK_EMBED, RERANKERS = 1 << TASK_RERANK };
+enum { ALL_MODELS = GENERATORS | EMBEDDERS | RERANKERS };
+
+typedef struct {
+    const char *method, *path;
+    const Dialect *dialect;
+    RequestReader *read; /* this or `serve` */
+    unsigned models;     /* that can answer it, with `read` */
+    void (*serve)(const Api *api, Exchange *exchange);
+    bool needs_no_key;
+} Route;
 
 /* For HttpConfig, whose context is an Api. */
 void routes_screen(void *context, Exchange *exchange);
@@ -33,9 +45,8 @@ void routes_handle(void *context, Exchange *exchange);
 
 void relay_open(Api *api, struct event_base *events);
 
-/* Takes the exchange's body, and responds. `route` must last. */
-void relay_submit(Api *api, Exchange *exchange, const char *route, const Dialect *dialect,
-                  RequestReader *read);
+/* Takes the exchange's body, gives it to the model that it names, and responds. */
+void relay_submit(Api *api, Exchange *exchange, const Route *route);
 
 void relay_send_fault(Exchange *exchange, const Dialect *dialect, const Fault *fault);
 

@@ -7,17 +7,38 @@
 
 /* The format */
 
-/* A family's heading is written with its first sample, so one with none is absent. */
+enum { MAX_FAMILIES = 64 };
+
+/* The samples of a family must stand together, whichever model they are of. */
 typedef struct {
-    Buffer *out;
-    const char *name, *type, *help; /* `help` is NULL once written */
-    Buffer labels;                  /* of the next sample */
+    const char *name, *type, *help;
+    Buffer samples;
+} MetricFamily;
+
+typedef struct {
+    MetricFamily families[MAX_FAMILIES], *family;
+    const char *model; /* a label of every sample, or NULL */
+    Buffer labels;     /* of the next sample */
 } Writer;
 
 static void begin(Writer *writer, const char *type, const char *name, const char *help) {
-    writer->name = name;
-    writer->type = type;
-    writer->help = help;
+    MetricFamily *family = writer->families;
+    while (family->name && strcmp(family->name, name) != 0)
+        REQUIRE(++family < writer->families + MAX_FAMILIES);
+    *family = (MetricFamily){name, type, help, family->samples};
+    writer->family = family;
+}
+
+/* A family with no sample is absent. */
+static void finish(Writer *writer, Buffer *out) {
+    for (size_t i = 0; i < MAX_FAMILIES; i++) {
+        MetricFamily *family = &writer->families[i];
+        if (family->samples.length)
+            buffer_printf(out, "# HELP %s %s\n# TYPE %s %s\n%s", family->name, family->help,
+                          family->name, family->type, family->samples.data);
+        buffer_free(&family->samples);
+    }
+    buffer_free(&writer->labels);
 }
 
 static void label(Writer *writer, const char *key, const char *text) {
@@ -41,14 +62,15 @@ static void label_number(Writer *writer, const char *key, double value) {
 }
 
 static void write_line(Writer *writer, const char *suffix, double value) {
-    if (writer->help)
-        buffer_printf(writer->out, "# HELP %s %s\n# TYPE %s %s\n", writer->name, writer->help,
-                      writer->name, writer->type);
-    writer->help = NULL;
-    buffer_printf(writer->out, "%s%s", writer->name, suffix);
+    Buffer *out = &writer->family->samples;
+    size_t own_labels = writer->labels.length;
+    if (writer->model)
+        label(writer, "model", writer->model);
+    buffer_printf(out, "%s%s", writer->family->name, suffix);
     if (writer->labels.length)
-        buffer_printf(writer->out, "{%s}", writer->labels.data);
-    buffer_printf(writer->out, " %.15g\n", value);
+        buffer_printf(out, "{%s}", writer->labels.data);
+    buffer_printf(out, " %.15g\n", value);
+    buffer_truncate(&writer->labels, own_labels);
 }
 
 /* NaN is left out. */
@@ -90,19 +112,33 @@ static void counter(Writer *writer, const char *name, double value, const char *
 /* The families */
 
 static void write_server(Writer *writer, const Monitor *monitor) {
-    const Peers *peers = monitor->peers;
-    label(writer, "version", coppice_version);
-    label(writer, "model", monitor->options->model);
-    label(writer, "backend", peers->model.backend);
-    gauge(writer, "coppice_info", 1, "What is served.");
-    gauge(writer, "coppice_ready", peers_is_ready(peers, true, &(Fault){0}),
+    for (int i = 0; i < monitor->count; i++) {
+        const ServedModel *model = monitor->models[i].served;
+        label(writer, "version", coppice_version);
+        label(writer, "model", model->name);
+        label(writer, "backend", model->peers.model.backend);
+        gauge(writer, "coppice_info", 1, "What is served.");
+    }
+    gauge(writer, "coppice_ready", monitor_is_ready(monitor, false, &(Fault){0}),
           "1 while /health answers 200.");
     gauge(writer, "coppice_start_time_seconds", (double)monitor->started,
           "When the gateway started, in Unix time.");
+    begin(writer, "counter", "coppice_errors_total", "Errors sent to clients, on any route.");
+    for (int kind = 0; kind < FAULT_KIND_COUNT; kind++)
+        put_for(writer, "kind", fault_names[kind].label, monitor->faults[kind]);
 }
 
-static void write_requests(Writer *writer, const Monitor *monitor) {
-    const RequestStats *stats = &monitor->stats;
+static void write_memory(Writer *writer, const ModelMonitor *monitor) {
+    const CacheVitals *cache = monitor_cache(monitor);
+    gauge(writer, "coppice_model_loaded", cache != NULL, "1 while the weights are in memory.");
+    begin(writer, "gauge", "coppice_pool_bytes", "Shared memory: the weights, KV and state slots.");
+    put_for(writer, "pool", "weights", cache ? (double)cache->weight_bytes : 0);
+    put_for(writer, "pool", "pages", cache ? (double)cache->page_bytes : 0);
+    put_for(writer, "pool", "slots", cache ? (double)cache->slot_bytes : 0);
+}
+
+static void write_requests(Writer *writer, const ServedModel *model) {
+    const RequestStats *stats = &model->stats;
     begin(writer, "gauge", "coppice_requests_active", "Requests now in each phase.");
     for (RequestPhase phase = 0; phase < REQUEST_PHASES; phase++)
         put_for(writer, "phase", phase_names[phase], stats_running(stats, phase));
@@ -111,10 +147,7 @@ static void write_requests(Writer *writer, const Monitor *monitor) {
     begin(writer, "counter", "coppice_requests_total", "Requests for a reply that have ended.");
     for (Outcome outcome = 0; outcome < OUTCOME_COUNT; outcome++)
         put_for(writer, "outcome", outcome_names[outcome], stats->outcomes[outcome]);
-    begin(writer, "counter", "coppice_errors_total", "Errors sent to clients, on any route.");
-    for (int kind = 0; kind < FAULT_KIND_COUNT; kind++)
-        put_for(writer, "kind", fault_names[kind].label, stats->faults[kind]);
-    counter(writer, "coppice_resumes_total", monitor->peers->resumes,
+    counter(writer, "coppice_resumes_total", model->peers.resumes,
             "Times that a request went on after a service's death or silence.");
 
     begin(writer, "histogram", "coppice_time_to_first_token_seconds",
@@ -148,6 +181,8 @@ static void write_tokens(Writer *writer, const RequestStats *stats, const Figure
           "Cached tokens over prompt tokens, in the last minute.");
     gauge(writer, "coppice_tokens_per_round", recent->tokens_per_round,
           "The mean in the last minute.");
+    gauge(writer, "coppice_tokens_per_joule", recent->tokens_per_joule,
+          "Tokens of replies over all the energy used, in the last minute.");
 }
 
 static void write_pool(Writer *writer, const PoolUse *pool) {
@@ -176,19 +211,21 @@ static void put_for_process(Writer *writer, const Process *process, double value
     put(writer, value);
 }
 
-static void write_services(Writer *writer, const Monitor *monitor) {
+/* Of the roles from `least` to `most`. */
+static void write_services(Writer *writer, const ModelMonitor *monitor, Role least, Role most) {
     begin(writer, "gauge", "coppice_services_ready", "Services that can take work.");
-    for (Role role = 0; role < _Role_ARRAYSIZE; role++)
+    for (Role role = least; role <= most; role++)
         put_for(writer, "role", role_name(role), monitor_ready(monitor, role));
     begin(writer, "gauge", "coppice_services_wanted", "Services that there should be.");
-    for (Role role = 0; role < _Role_ARRAYSIZE; role++)
+    for (Role role = least; role <= most; role++)
         put_for(writer, "role", role_name(role), monitor_wanted(monitor, role));
     begin(writer, "counter", "coppice_service_restarts_total",
           "Services that joined in place of one that had gone.");
-    for (Role role = ROLE_TOKENIZER; role < _Role_ARRAYSIZE; role++)
-        put_for(writer, "role", role_name(role), monitor->peers->restarts[role]);
+    for (Role role = MAX(least, ROLE_TOKENIZER); role <= most; role++)
+        put_for(writer, "role", role_name(role), monitor->served->peers.restarts[role]);
 
-    const Process *first = monitor->processes, *end = first + monitor->process_count;
+    const Process *first = monitor->processes + (least != ROLE_GATEWAY);
+    const Process *end = monitor->processes + (most == ROLE_GATEWAY ? 1 : monitor->process_count);
     begin(writer, "gauge", "coppice_service_resident_bytes",
           "A process's own memory, without the shared pools.");
     for (const Process *process = first; process < end; process++)
@@ -203,30 +240,28 @@ static void write_services(Writer *writer, const Monitor *monitor) {
             put_for_process(writer, process, process->hello.busy_seconds);
 }
 
-static void write_energy(Writer *writer, const Energy *energy, const Figures *recent) {
+static void write_energy(Writer *writer, const Energy *energy) {
     label(writer, "source", energy->source);
     gauge(writer, "coppice_power_watts", energy->watts, "The latest reading.");
     label(writer, "source", energy->source);
     counter(writer, "coppice_energy_joules_total", energy->joules, "Energy used, idle time too.");
-    gauge(writer, "coppice_tokens_per_joule", recent->tokens_per_joule,
-          "Tokens of replies over all the energy used, in the last minute.");
 }
 
 /* llm-d picks a replica by these names. A prefill worker computes one prompt at a time. */
-static void write_for_routers(Writer *writer, const Monitor *monitor, const PoolUse *pages) {
-    const RequestStats *stats = &monitor->stats;
+static void write_for_routers(Writer *writer, const ModelMonitor *monitor, const PoolUse *pages) {
+    const RequestStats *stats = &monitor->served->stats;
     int leased = stats_running(stats, REQUEST_PREFILL);
     int prefilling = MIN(leased, monitor_ready(monitor, ROLE_PREFILL));
     int queued = stats_running(stats, REQUEST_TOKENIZING) + stats_running(stats, REQUEST_WAITING);
-    label(writer, "model_name", monitor->options->model);
+    label(writer, "model_name", monitor->served->name);
     gauge(writer, "vllm:num_requests_running", prefilling + stats_running(stats, REQUEST_DECODE),
           "Requests that a worker is computing.");
-    label(writer, "model_name", monitor->options->model);
+    label(writer, "model_name", monitor->served->name);
     gauge(writer, "vllm:num_requests_waiting", queued + leased - prefilling,
           "Requests that no worker is computing.");
     if (!pages->total)
         return;
-    label(writer, "model_name", monitor->options->model);
+    label(writer, "model_name", monitor->served->name);
     gauge(writer, "vllm:kv_cache_usage_perc", (double)pages->leased / pages->total,
           "The share of the pages that is leased, from 0 to 1.");
     label_number(writer, "block_size", PAGE_TOKENS);
@@ -234,18 +269,28 @@ static void write_for_routers(Writer *writer, const Monitor *monitor, const Pool
     gauge(writer, "vllm:cache_config_info", 1, "Tokens in a page, and pages in the pool.");
 }
 
-void monitor_write_metrics(Monitor *monitor, Buffer *out) {
+static void write_model(Writer *writer, ModelMonitor *monitor) {
+    const ServedModel *model = monitor->served;
     Sample now = monitor_look(monitor);
     Figures recent = figures_between(monitor_past(monitor, RECENT_SAMPLES), &now);
-    Writer writer = {.out = out};
-    write_server(&writer, monitor);
-    write_requests(&writer, monitor);
-    write_tokens(&writer, &monitor->stats, &recent);
+    writer->model = options_model_label(&model->setup.options);
+    write_requests(writer, model);
+    write_tokens(writer, &model->stats, &recent);
+    write_memory(writer, monitor);
     if (monitor_cache(monitor))
-        write_cache(&writer, monitor_cache(monitor));
-    write_services(&writer, monitor);
+        write_cache(writer, monitor_cache(monitor));
+    write_services(writer, monitor, ROLE_TOKENIZER, ROLE_DECODE);
+    write_for_routers(writer, monitor, &now.pages);
+}
+
+void monitor_write_metrics(Monitor *monitor, Buffer *out) {
+    Writer writer = {0};
+    Sample now = monitor_look(monitor->models);
+    write_server(&writer, monitor);
+    write_services(&writer, monitor->models, ROLE_GATEWAY, ROLE_GATEWAY);
     if (*now.energy.source)
-        write_energy(&writer, &now.energy, &recent);
-    write_for_routers(&writer, monitor, &now.pages);
-    buffer_free(&writer.labels);
+        write_energy(&writer, &now.energy);
+    for (int i = 0; i < monitor->count; i++)
+        write_model(&writer, &monitor->models[i]);
+    finish(&writer, out);
 }

@@ -31,7 +31,7 @@ static Process new_process(uint64_t peer, int index, const Hello *hello) {
 }
 
 /* A newcomer takes the place of one that has gone, so the metrics' labels don't grow. */
-static Process *find_or_add(Monitor *monitor, const Member *member) {
+static Process *find_or_add(ModelMonitor *monitor, const Member *member) {
     Process *place = monitor->processes + 1, *end = monitor->processes + monitor->process_count;
     for (Process *process = place; process < end; process++)
         if (process->peer == member->peer)
@@ -60,8 +60,8 @@ static void measure_load(Process *process, double now) {
     process->marked_busy_seconds = hello->busy_seconds;
 }
 
-static void update_processes(Monitor *monitor, double now) {
-    const Peers *peers = monitor->peers;
+static void update_processes(ModelMonitor *monitor, double now) {
+    const Peers *peers = &monitor->served->peers;
     int kept = 1;
     for (int i = 1; i < monitor->process_count; i++)
         if (peers_find(peers, monitor->processes[i].peer))
@@ -82,18 +82,18 @@ static void update_processes(Monitor *monitor, double now) {
         measure_load(&monitor->processes[i], now);
 }
 
-int monitor_ready(const Monitor *monitor, Role role) {
+int monitor_ready(const ModelMonitor *monitor, Role role) {
     int count = 0;
     for (int i = 0; i < monitor->process_count; i++)
         count += monitor->processes[i].hello.role == role && monitor->processes[i].state == READY;
     return count;
 }
 
-int monitor_wanted(const Monitor *monitor, Role role) {
-    return role == ROLE_GATEWAY ? 1 : monitor->peers->wanted[role];
+int monitor_wanted(const ModelMonitor *monitor, Role role) {
+    return role == ROLE_GATEWAY ? 1 : monitor->served->peers.wanted[role];
 }
 
-const CacheVitals *monitor_cache(const Monitor *monitor) {
+const CacheVitals *monitor_cache(const ModelMonitor *monitor) {
     for (int i = 0; i < monitor->process_count; i++) {
         const Process *process = &monitor->processes[i];
         if (process->hello.role == ROLE_CACHE && !process->refusal && process->hello.has_cache)
@@ -104,11 +104,11 @@ const CacheVitals *monitor_cache(const Monitor *monitor) {
 
 /* Samples */
 
-Sample monitor_look(Monitor *monitor) {
+Sample monitor_look(ModelMonitor *monitor) {
     double now = clock_ms();
     update_processes(monitor, now);
-    meter_name_gpu(monitor->meter, monitor->peers->model.pci_address);
-    const RequestStats *stats = &monitor->stats;
+    meter_name_gpu(monitor->meter, monitor->served->peers.model.pci_address);
+    const RequestStats *stats = &monitor->served->stats;
     const CacheVitals *cache = monitor_cache(monitor);
     return (Sample){.at = now,
                     .prompt_tokens = stats->prompt_tokens,
@@ -124,11 +124,13 @@ Sample monitor_look(Monitor *monitor) {
 }
 
 void monitor_tick(Monitor *monitor) {
-    Sample sample = monitor_look(monitor);
-    monitor->samples[monitor->sampled++ % KEPT_SAMPLES] = sample;
+    for (ModelMonitor *model = monitor->models; model < monitor->models + monitor->count; model++) {
+        Sample sample = monitor_look(model);
+        model->samples[model->sampled++ % KEPT_SAMPLES] = sample;
+    }
 }
 
-const Sample *monitor_past(const Monitor *monitor, int ticks) {
+const Sample *monitor_past(const ModelMonitor *monitor, int ticks) {
     uint64_t kept = MIN(monitor->sampled, KEPT_SAMPLES);
     return &monitor->samples[(monitor->sampled - MIN((uint64_t)ticks + 1, kept)) % KEPT_SAMPLES];
 }
@@ -153,17 +155,19 @@ Figures figures_between(const Sample *before, const Sample *after) {
 #undef GAIN
 }
 
-Monitor *monitor_new(const Options *options, const Peers *peers) {
-    Monitor *monitor = xcalloc(1, sizeof *monitor);
-    monitor->options = options;
-    monitor->peers = peers;
+Monitor *monitor_new(const Options *options, const ServedModels *models) {
+    Monitor *monitor = xcalloc(1, sizeof *monitor + (size_t)models->count * sizeof(ModelMonitor));
     monitor->started = time(NULL);
     monitor->meter = meter_start(options->power_sensors);
     Hello own = {.role = ROLE_GATEWAY, .pid = getpid()};
     snprintf(own.version, sizeof own.version, "%s", coppice_version);
-    monitor->processes[monitor->process_count++] = new_process(0, 0, &own);
-    monitor_tick(monitor);
-    monitor->first = monitor->samples[0];
+    EACH_MODEL(served, models) {
+        ModelMonitor *model = &monitor->models[monitor->count++];
+        model->served = served;
+        model->meter = monitor->meter;
+        model->processes[model->process_count++] = new_process(0, 0, &own);
+        model->first = model->samples[model->sampled++] = monitor_look(model);
+    }
     return monitor;
 }
 
@@ -173,6 +177,16 @@ void monitor_free(Monitor *monitor) {
 }
 
 /* /health */
+
+bool monitor_is_ready(const Monitor *monitor, bool names_models, Fault *fault) {
+    for (int i = 0; i < monitor->count; i++) {
+        const ServedModel *model = monitor->models[i].served;
+        if (names_models ? !served_is_ready(model, true, fault)
+                         : !peers_is_ready(&model->peers, true, fault))
+            return false;
+    }
+    return true;
+}
 
 static void write_vitals(const Process *process, double now, Buffer *out) {
     const Hello *hello = &process->hello;
@@ -185,55 +199,69 @@ static void write_vitals(const Process *process, double now, Buffer *out) {
                 works ? hello->busy_seconds : NAN, works ? process->busy_share : NAN);
 }
 
-/* Leaves the object open. With a sample, the services have their vitals too. */
-static bool open_health(const Monitor *monitor, const Sample *now, Buffer *out) {
-    const Peers *peers = monitor->peers;
+/* Leaves the object open. */
+static bool open_health(const Monitor *monitor, bool names_models, Buffer *out) {
     Fault fault;
-    bool ready = peers_is_ready(peers, true, &fault);
+    bool ready = monitor_is_ready(monitor, names_models, &fault);
+    const char *backend = NULL;
+    for (int i = 0; i < monitor->count && !backend; i++)
+        if (*monitor->models[i].served->peers.model.backend)
+            backend = monitor->models[i].served->peers.model.backend;
     json_printf(out, "{'status':'%s','version':'%s','build':'%s','backend':'%s',",
-                ready ? "ok" : "unavailable", coppice_version, coppice_build,
-                *peers->model.backend ? peers->model.backend : NULL);
+                ready ? "ok" : "unavailable", coppice_version, coppice_build, backend);
     if (!ready)
         json_printf(out, "'detail':'%s',", fault.error.text);
-    json_printf(out, "'services':[");
-    for (int i = 0; i < monitor->process_count; i++) {
+    return ready;
+}
+
+/* From the one at `first`. With a sample, they have their vitals too. */
+static void write_services(const ModelMonitor *monitor, int first, bool names_model,
+                           const Sample *now, Buffer *out) {
+    const ServedModel *model = monitor->served;
+    for (int i = first; i < monitor->process_count; i++) {
         const Process *process = &monitor->processes[i];
         Role role = process->hello.role;
         json_printf(out, "{'role':'%s','pid':%d,'version':'%s','state':'%s','restarts':%d,",
                     role_name(role), process->hello.pid, process->hello.version, process->state,
-                    role < _Role_ARRAYSIZE ? peers->restarts[role] : 0);
+                    role < _Role_ARRAYSIZE ? model->peers.restarts[role] : 0);
+        if (names_model && role != ROLE_GATEWAY && options_has_several(&model->setup.options))
+            json_printf(out, "'model':'%s',", model->name);
         if (process->refusal)
             json_printf(out, "'refused':'%s',", process->refusal);
         if (now)
             write_vitals(process, now->at, out);
         json_printf(out, "},");
     }
-    json_printf(out, "],");
-    return ready;
 }
 
-bool monitor_write_health(Monitor *monitor, Buffer *out) {
-    monitor_look(monitor);
-    bool ready = open_health(monitor, NULL, out);
-    json_printf(out, "}");
+bool monitor_write_health(Monitor *monitor, bool names_models, Buffer *out) {
+    bool ready = open_health(monitor, names_models, out);
+    json_printf(out, "'services':[");
+    for (int i = 0; i < monitor->count; i++) {
+        monitor_look(&monitor->models[i]);
+        write_services(&monitor->models[i], i > 0, names_models, NULL, out);
+    }
+    json_printf(out, "]}");
     return ready;
 }
 
 /* /status */
 
-static void write_counts(const Monitor *monitor, Buffer *out) {
+static void write_counts(const ModelMonitor *monitor, Buffer *out) {
     json_printf(out, "'roles':{");
     for (Role role = 0; role < _Role_ARRAYSIZE; role++)
         json_printf(out, "'%s':{'ready':%d,'wanted':%d,'restarts':%d},", role_name(role),
                     monitor_ready(monitor, role), monitor_wanted(monitor, role),
-                    monitor->peers->restarts[role]);
+                    monitor->served->peers.restarts[role]);
     json_printf(out, "},'active':{");
     for (RequestPhase phase = 0; phase < REQUEST_PHASES; phase++)
-        json_printf(out, "'%s':%d,", phase_names[phase], stats_running(&monitor->stats, phase));
+        json_printf(out, "'%s':%d,", phase_names[phase],
+                    stats_running(&monitor->served->stats, phase));
     json_printf(out, "},'ended':{");
     for (Outcome outcome = 0; outcome < OUTCOME_COUNT; outcome++)
-        json_printf(out, "'%s':%g,", outcome_names[outcome], monitor->stats.outcomes[outcome]);
-    json_printf(out, "},'resumes':%d,", monitor->peers->resumes);
+        json_printf(out, "'%s':%g,", outcome_names[outcome],
+                    monitor->served->stats.outcomes[outcome]);
+    json_printf(out, "},'resumes':%d,", monitor->served->peers.resumes);
 }
 
 static void write_figures(const char *key, Figures of, Buffer *out) {
@@ -287,7 +315,7 @@ static void write_traces(const RequestStats *stats, double now, Buffer *out) {
 }
 
 /* A column for each figure, with a value for each second, oldest first. */
-static void write_history(const Monitor *monitor, Buffer *out) {
+static void write_history(const ModelMonitor *monitor, Buffer *out) {
     static const char *const keys[] = {
         "ms",           "output_tokens", "prompt_tokens", "cached_tokens",
         "leased_pages", "cached_pages",  "milliwatts"};
@@ -311,21 +339,41 @@ static void write_history(const Monitor *monitor, Buffer *out) {
     json_printf(out, "}");
 }
 
-void monitor_write_status(Monitor *monitor, Buffer *out) {
+static void write_summary(ModelMonitor *monitor, Buffer *out) {
+    static const char *const tasks[] = {"generate", "embed", "rerank"};
+    const ServedModel *model = monitor->served;
+    monitor_look(monitor);
+    const CacheVitals *cache = monitor_cache(monitor) ?: &(CacheVitals){0};
+    json_printf(out,
+                "{'name':'%s','task':'%s','state':'%s','context':%d,'active':%d,"
+                "'bytes':{'weights':%g,'pages':%g,'slots':%g}},",
+                model->name, tasks[model->peers.model.task], served_state(model),
+                model->peers.model.context, model->requests, (double)cache->weight_bytes,
+                (double)cache->page_bytes, (double)cache->slot_bytes);
+}
+
+void monitor_write_status(Monitor *all, int index, Buffer *out) {
+    open_health(all, true, out);
+    json_printf(out, "'models':[");
+    for (int i = 0; i < all->count; i++)
+        write_summary(&all->models[i], out);
+    ModelMonitor *monitor = &all->models[index];
+    const ServedModel *model = monitor->served;
     Sample now = monitor_look(monitor);
-    open_health(monitor, &now, out);
-    json_printf(out, "'model':'%s','context':%d,'started':%ld,'uptime_s':%g,",
-                monitor->options->model, monitor->peers->model.context, (long)monitor->started,
+    json_printf(out, "],'services':[");
+    write_services(monitor, 0, true, &now, out);
+    json_printf(out, "],'model':'%s','context':%d,'started':%ld,'uptime_s':%g,", model->name,
+                model->peers.model.context, (long)all->started,
                 floor((now.at - monitor->first.at) / 1e3));
     write_counts(monitor, out);
     write_figures("last_minute", figures_between(monitor_past(monitor, RECENT_SAMPLES), &now), out);
     write_figures("overall", figures_between(&monitor->first, &now), out);
     if (monitor_cache(monitor))
-        write_cache(monitor_cache(monitor), monitor->options->disk_cache, out);
+        write_cache(monitor_cache(monitor), model->setup.options.disk_cache, out);
     if (*now.energy.source)
         json_printf(out, "'energy':{'source':'%s','watts':%g,'joules':%g,'seconds':%g},",
                     now.energy.source, now.energy.watts, now.energy.joules, now.energy.seconds);
-    write_traces(&monitor->stats, now.at, out);
+    write_traces(&monitor->served->stats, now.at, out);
     write_history(monitor, out);
     json_printf(out, "}");
 }

@@ -4,8 +4,7 @@
 
 #include <time.h>
 
-#include "../sched/peers.h"
-#include "../sched/stats.h"
+#include "../sched/served.h"
 #include "power/meter.h"
 
 enum { SAMPLE_MS = 1000, KEPT_SAMPLES = 301, RECENT_SAMPLES = 60 };
@@ -22,7 +21,7 @@ typedef struct {
 
 /* Between two samples. Each is NaN where nothing that it measures has happened. */
 typedef struct {
-    double output_tokens_per_s; /* of the whole server, over the whole time */
+    double output_tokens_per_s; /* of all requests, over the whole time */
     double decode_tokens_per_s; /* of one request, while it decodes */
     double ttft_ms, cache_share, tokens_per_round, watts, tokens_per_joule;
 } Figures;
@@ -40,41 +39,50 @@ typedef struct {
     double marked_at, marked_cpu_seconds, marked_busy_seconds;
 } Process;
 
+/* Of one model. */
 typedef struct {
-    const Options *options;
-    const Peers *peers;
-    time_t started;
-    RequestStats stats;
-    Meter *meter;
+    const ServedModel *served;
+    Meter *meter; /* the server's */
 
-    Process processes[1 + MAX_MEMBERS]; /* by role, then index */
+    Process processes[1 + MAX_MEMBERS]; /* by role, then index; the first is the gateway */
     int process_count;
 
     Sample first, samples[KEPT_SAMPLES];
     uint64_t sampled; /* so far; the next goes to samples[sampled % KEPT_SAMPLES] */
+} ModelMonitor;
+
+typedef struct {
+    time_t started;
+    Meter *meter;
+    double faults[FAULT_KIND_COUNT]; /* that clients were sent; many come before a model is known */
+    int count;
+    ModelMonitor models[];
 } Monitor;
 
-/* The options and the peers must outlive it. */
-Monitor *monitor_new(const Options *options, const Peers *peers);
+/* The models must last while it is used. */
+Monitor *monitor_new(const Options *options, const ServedModels *models);
 void monitor_free(Monitor *monitor);
 
 /* Call it every SAMPLE_MS. */
 void monitor_tick(Monitor *monitor);
 
 /* Brings the processes up to date, and gives the present sample. */
-Sample monitor_look(Monitor *monitor);
+Sample monitor_look(ModelMonitor *monitor);
 
 /* The sample of that many ticks before the latest, or else the oldest that is kept. */
-const Sample *monitor_past(const Monitor *monitor, int ticks);
+const Sample *monitor_past(const ModelMonitor *monitor, int ticks);
+
+/* Whether every model is whole. The fault is that of the first which is not. */
+bool monitor_is_ready(const Monitor *monitor, bool names_models, Fault *fault);
 
 Figures figures_between(const Sample *before, const Sample *after);
 
 /* How many of that role can take work, and how many should. */
-int monitor_ready(const Monitor *monitor, Role role);
-int monitor_wanted(const Monitor *monitor, Role role);
+int monitor_ready(const ModelMonitor *monitor, Role role);
+int monitor_wanted(const ModelMonitor *monitor, Role role);
 
 /* NULL while no cache has reported. */
-const CacheVitals *monitor_cache(const Monitor *monitor);
+const CacheVitals *monitor_cache(const ModelMonitor *monitor);
 
 /* The bodies of the monitor's routes. docs/reference/metrics.md describes them, and outside scripts
  * rely on every name. */
@@ -82,6 +90,7 @@ const CacheVitals *monitor_cache(const Monitor *monitor);
 /* metrics.c: Prometheus's text format. */
 void monitor_write_metrics(Monitor *monitor, Buffer *out);
 
-/* JSON. The first needs no key, and returns whether the server is whole. */
-bool monitor_write_health(Monitor *monitor, Buffer *out);
-void monitor_write_status(Monitor *monitor, Buffer *out);
+/* JSON. The first needs no key, and returns whether the server is whole. The second is
+ * of one model, with a summary of all. */
+bool monitor_write_health(Monitor *monitor, bool names_models, Buffer *out);
+void monitor_write_status(Monitor *monitor, int model, Buffer *out);

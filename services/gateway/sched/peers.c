@@ -22,6 +22,15 @@ void peers_free(Peers *peers) {
     }
 }
 
+void peers_expect(Peers *peers, ModelTask task) {
+    peers->model.task = task;
+    peers->wanted[ROLE_DECODE] = task == TASK_GENERATE ? MAX(peers->wanted[ROLE_DECODE], 1) : 0;
+}
+
+static Role last_role(const Peers *peers) {
+    return peers->model.task == TASK_GENERATE ? ROLE_DECODE : ROLE_PREFILL;
+}
+
 const Member *peers_find(const Peers *peers, uint64_t peer) {
     for (int i = 0; i < peers->count; i++)
         if (peers->members[i].peer == peer)
@@ -152,7 +161,7 @@ static int count_at_work(const Peers *peers, Role role) {
 
 static void note_readiness(Peers *peers) {
     bool is_open = true, is_whole = true;
-    for (Role role = ROLE_TOKENIZER; role <= ROLE_DECODE; role++) {
+    for (Role role = ROLE_TOKENIZER; role <= last_role(peers); role++) {
         is_open &= count_at_work(peers, role) > 0;
         is_whole &= count_at_work(peers, role) >= peers->wanted[role];
         if (peers_first(peers, role))
@@ -160,7 +169,7 @@ static void note_readiness(Peers *peers) {
     }
     peers->has_opened |= is_open;
     peers->has_been_whole |= is_whole;
-    for (Role role = ROLE_PREFILL; role <= ROLE_DECODE && peers->has_been_whole; role++) {
+    for (Role role = ROLE_PREFILL; role <= last_role(peers) && peers->has_been_whole; role++) {
         int wanted = peers->vacancies[role];
         for (const Member *member = peers->members; member < peers->members + peers->count;
              member++)
@@ -185,7 +194,7 @@ void peers_check(Peers *peers) {
     sweep(peers);
     free_old_leases(peers);
     bool is_loading = is_cache_loading(peers);
-    for (Role role = ROLE_TOKENIZER; role <= ROLE_DECODE; role++)
+    for (Role role = ROLE_TOKENIZER; role <= last_role(peers); role++)
         if (!is_loading && !peers_has_given_up(peers, role))
             peers->missing_ms[role] += CHECK_MS;
     note_readiness(peers);
@@ -199,7 +208,7 @@ bool peers_is_ready(const Peers *peers, bool whole, Fault *fault) {
     if (peers->draining)
         return fault_set(fault, FAULT_UNAVAILABLE, "The server is shutting down.");
     AUTO(buffer_free) Buffer missing = {0};
-    for (Role role = ROLE_TOKENIZER; role <= ROLE_DECODE; role++) {
+    for (Role role = ROLE_TOKENIZER; role <= last_role(peers); role++) {
         int needed = whole && !peers->has_been_whole ? peers->wanted[role] : 1;
         bool is_missing = !whole && peers->has_opened ? peers_has_given_up(peers, role)
                                                       : count_at_work(peers, role) < needed;
@@ -226,8 +235,10 @@ static void refuse(const Peers *peers, Member *member, const char *refusal, cons
 static void activate(Peers *peers, Member *member) {
     const Hello *hello = &member->hello;
     member->state = MEMBER_ACTIVE;
-    if (hello->role == ROLE_CACHE)
+    if (hello->role == ROLE_CACHE) {
         peers->model = hello->model;
+        peers_expect(peers, hello->model.task);
+    }
     if (peers->vacancies[hello->role] > 0) {
         peers->vacancies[hello->role]--;
         peers->restarts[hello->role]++;

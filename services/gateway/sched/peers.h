@@ -59,6 +59,9 @@ typedef struct {
 void peers_init(Peers *peers, const Transport *transport, const Options *options);
 void peers_free(Peers *peers);
 
+/* What the model is for, by its files. A cache has the last word. */
+void peers_expect(Peers *peers, ModelTask task);
+
 /* True if the service is new, or has begun to leave. */
 bool peers_hear(Peers *peers, uint64_t peer, const Hello *hello);
 

@@ -52,7 +52,7 @@ extern const double request_bounds[MAX_BUCKETS + 1], token_bounds[MAX_BUCKETS + 
 
 /* Since the start. Histograms of time are in seconds. */
 typedef struct RequestStats {
-    double outcomes[OUTCOME_COUNT], faults[FAULT_KIND_COUNT];
+    double outcomes[OUTCOME_COUNT];
     double prompt_tokens, cached_tokens, output_tokens, drafted, accepted;
     double decode_seconds;            /* from first tokens on, summed over requests */
     Histogram first_token, duration;  /* by request_bounds */

@@ -4,8 +4,9 @@
 #include "services/gateway/metrics/monitor.h"
 #include "tests/unit/unit.h"
 
-static Options options = {.model = "model\xff", .power_sensors = "off"};
-static Peers peers;
+static Options options = {.power_sensors = "off"};
+static ServedModel model = {.name = "model\xff"};
+static ServedModels models = {&model, 1};
 
 /* It takes 10, 20, 70 and 400 ms in its phases, and has a first token and two rounds. */
 static void serve(RequestStats *stats, uint64_t id) {
@@ -29,7 +30,7 @@ static void serve(RequestStats *stats, uint64_t id) {
 
 static json_object *status_of(Monitor *monitor) {
     Buffer text = {0};
-    monitor_write_status(monitor, &text);
+    monitor_write_status(monitor, 0, &text);
     json_object *status;
     Error error;
     ck_assert(json_parse(text.data, text.length, &status, &error));
@@ -38,8 +39,8 @@ static json_object *status_of(Monitor *monitor) {
 }
 
 TEST(a_bucket_holds_what_is_at_its_bound) {
-    Monitor *monitor = monitor_new(&options, &peers);
-    serve(&monitor->stats, 1);
+    Monitor *monitor = monitor_new(&options, &models);
+    serve(&model.stats, 1);
     Buffer text = {0};
     monitor_write_metrics(monitor, &text);
     assert_contains(text.data, "first_token_seconds_bucket{le=\"0.05\"} 0\n"
@@ -57,10 +58,10 @@ TEST(a_bucket_holds_what_is_at_its_bound) {
 }
 
 TEST(old_requests_and_seconds_make_way) {
-    Monitor *monitor = monitor_new(&options, &peers);
-    RequestTrace *running = trace_begin(&monitor->stats, "/route", 0xABC, 0);
+    Monitor *monitor = monitor_new(&options, &models);
+    RequestTrace *running = trace_begin(&model.stats, "/route", 0xABC, 0);
     for (uint64_t id = 1; id <= 0x200; id++) {
-        serve(&monitor->stats, id);
+        serve(&model.stats, id);
         monitor_tick(monitor);
     }
     for (int i = 0; i <= RECENT_SAMPLES; i++)
