@@ -57,15 +57,18 @@ size_t file_mark_bytes(const char *text, size_t length) {
     return length >= 3 && memcmp(text, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0;
 }
 
-static bool read_file(const char *path, bool stops_at_nul, Buffer *out, Error *error) {
+typedef enum { READ_BYTES, READ_TEXT, READ_TEXT_TO_NUL } ReadMode;
+
+/* It may stop anywhere past `most`. */
+static bool read_file(const char *path, ReadMode mode, size_t most, Buffer *out, Error *error) {
     FILE *file = fopen(path, "rbe");
     if (!file)
         return error_set(error, "can't open %s: %s", path, strerror(errno));
     char block[1 << 16];
     size_t count = fread(block, 1, sizeof block, file);
-    size_t mark = file_mark_bytes(block, count);
+    size_t mark = mode == READ_BYTES ? 0 : file_mark_bytes(block, count);
     buffer_add(out, block + mark, count - mark);
-    while (!(stops_at_nul && memchr(block, '\0', count)) &&
+    while (out->length < most && !(mode == READ_TEXT_TO_NUL && memchr(block, '\0', count)) &&
            (count = fread(block, 1, sizeof block, file)) > 0)
         buffer_add(out, block, count);
     bool ok = !ferror(file) || error_set(error, "can't read %s: %s", path, strerror(errno));
@@ -74,11 +77,18 @@ static bool read_file(const char *path, bool stops_at_nul, Buffer *out, Error *e
 }
 
 bool file_read_text(const char *path, Buffer *out, Error *error) {
-    return read_file(path, false, out, error);
+    return read_file(path, READ_TEXT, SIZE_MAX, out, error);
+}
+
+bool file_read_start(const char *path, size_t most, Buffer *out, Error *error) {
+    most += out->length;
+    bool ok = read_file(path, READ_BYTES, most, out, error);
+    buffer_truncate(out, MIN(out->length, most));
+    return ok;
 }
 
 bool file_read_utf8(const char *path, Buffer *out, Error *error) {
-    if (!read_file(path, true, out, error))
+    if (!read_file(path, READ_TEXT_TO_NUL, SIZE_MAX, out, error))
         return false;
     const char *text = buffer_text(out);
     size_t valid = utf8_valid_length(text, strlen(text)), line = 1;

@@ -45,6 +45,9 @@ bool file_read_text(const char *path, Buffer *out, Error *error);
  * is refused. */
 bool file_read_utf8(const char *path, Buffer *out, Error *error);
 
+/* Appends the file's bytes as they are, but no more than `most`. */
+bool file_read_start(const char *path, size_t most, Buffer *out, Error *error);
+
 /* The first line, as of a file in /proc or /sys, without its end. Empty if it can't be read. */
 char *file_read_line(const char *path, char *line, int size);
 
