@@ -157,8 +157,7 @@ bool image_read_header(const void *data, size_t bytes, ImageHeader *header, Erro
     if (!bytes)
         return error_set(error, "the file is empty");
     if (bytes > MAX_IMAGE_BYTES)
-        return error_set(error, "the file has %zu bytes, and the most is %d MiB", bytes,
-                         MAX_IMAGE_BYTES >> 20);
+        return error_set(error, "the file is larger than %d MiB", MAX_IMAGE_BYTES >> 20);
     Bytes file = {data, bytes};
     Findings found = {0};
     ImageFormat format;

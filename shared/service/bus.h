@@ -56,7 +56,8 @@ static inline uint32_t gateway_of(uint64_t request) {
 
 /* The bytes of the payload that come before any images. */
 static inline size_t message_body_bytes(const Message *message) {
-    return message->payload_bytes - (size_t)message->envelope->image_bytes;
+    return message->payload_bytes -
+           (message->envelope ? (size_t)message->envelope->image_bytes : 0);
 }
 
 static inline PromptImages message_images(const Message *message) {

@@ -90,7 +90,12 @@ static void answer(const Request *request, Response *response, Buffer *out) {
 
 static void serve(const Dialect *dialect, RequestReader *read, Span text) {
     CallFormat format = text.length % 2 ? CALL_FORMAT_XML : CALL_FORMAT_JSON;
-    Capabilities model = {256, VOCAB_LIMIT, true, &(Sampling){0}, .call_format = format};
+    Capabilities model = {256,
+                          VOCAB_LIMIT,
+                          true,
+                          &(Sampling){0},
+                          .call_format = format,
+                          .takes_images = text.length % 3};
     Request request = {0};
     Response response = {.dialect = dialect, .model = "m"};
     Fault fault;

@@ -73,7 +73,7 @@ static void add_result(Conversation *conversation, Field block) {
  * would make the template drop the turn's reasoning, and so rewrite the prefix. */
 static bool is_reminder(const ChatContent *content, Span text) {
     return content->role == CHAT_USER && conversation_last(content->conversation, CHAT_TOOL) &&
-           !content->text.length && span_starts_with(text, "<system-reminder>");
+           content_is_empty(content) && span_starts_with(text, "<system-reminder>");
 }
 
 static void add_block(ChatContent *content, Field block) {
@@ -107,7 +107,7 @@ static void add_content(Conversation *conversation, ChatRole role, Field field, 
     bool has_results = conversation->count > before;
     if (role == CHAT_ASSISTANT)
         content_add_to_turn(&content);
-    else if (shown && (content.text.length || (role == CHAT_USER && !has_results)))
+    else if (shown && (!content_is_empty(&content) || (role == CHAT_USER && !has_results)))
         content_add_message(&content);
 }
 

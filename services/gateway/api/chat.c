@@ -253,10 +253,7 @@ void chat_read(Reading *reading) {
     Conversation *conversation = reading->conversation;
     Request *request = reading->request;
     request->kind = PROMPT_CHAT;
-    /* The model would answer as if it had seen it. A note will do for one that is history. */
-    if (conversation->medium.kind)
-        field_unsupported(conversation->medium.place, "is %s, but " TEXT_ONLY,
-                          conversation->medium.kind);
+    conversation_refuse_medium(conversation);
     generation_read(reading);
     bool included = field_flag(field_member(body, "include_reasoning"), true);
     reading->response->hides_reasoning =
@@ -279,7 +276,7 @@ void chat_read(Reading *reading) {
 
 bool request_read_parsed(RequestReader *read, Field body, const Capabilities *model,
                          Request *request, Response *response) {
-    Conversation conversation = conversation_new();
+    Conversation conversation = conversation_new(model, &request->images);
     read(&(Reading){.body = body, model, request, response, &conversation});
     conversation_free(&conversation);
     return field_ok(body);

@@ -4,11 +4,13 @@
 void content_free(ChatContent *content) {
     buffer_free(&content->text);
     buffer_free(&content->thought);
+    ids_free(&content->images);
 }
 
 ChatMessage *content_add_message(const ChatContent *content) {
     ChatMessage *message =
         conversation_add(content->conversation, content->role, span_of(&content->text));
+    ids_add(&message->images, content->images.ids, content->images.count);
     if ((message->has_reasoning = content->thought.length))
         text_add(&message->reasoning, span_of(&content->thought));
     if (content->role == CHAT_USER)
@@ -49,10 +51,40 @@ void content_add_thought(ChatContent *content, json_object *value) {
             content_add_thought(content, json_member(value, keys[i]));
 }
 
-void content_omit(ChatContent *content, const char *kind, Field place) {
+/* Media */
+
+static const char an_image[] = "an image";
+
+/* Leaves a note where the model can't be shown what was sent. `kind` begins with its article. */
+static void omit(ChatContent *content, const char *kind, Field place) {
     buffer_printf(&content->text, "[%s omitted]", strchr(kind, ' ') + 1);
     if (!content->medium.kind)
         content->medium = (Medium){kind, place};
+}
+
+/* No template has a place for an image that the assistant made. */
+void content_read_image(ChatContent *content, Field part) {
+    Conversation *conversation = content->conversation;
+    if (!conversation->model->takes_images || content->role == CHAT_ASSISTANT) {
+        omit(content, an_image, part);
+    } else if (content->role != CHAT_USER && content->role != CHAT_TOOL) {
+        field_unsupported(part,
+                          "is an image, which only a user's message or a tool's result may hold");
+    } else {
+        ids_push(&content->images, (int32_t)content->text.length);
+        ids_push(&content->images, images_add(conversation->images, part));
+    }
+}
+
+/* The model would answer as if it had seen it. A note will do for one that is history. */
+void conversation_refuse_medium(const Conversation *conversation) {
+    const Capabilities *model = conversation->model;
+    const Medium *medium = &conversation->medium;
+    if (medium->kind == an_image && *model->no_images)
+        field_unsupported(medium->place, "is an image, but %s", model->no_images);
+    else if (medium->kind)
+        field_unsupported(medium->place, "is %s, but this model reads only text%s", medium->kind,
+                          model->takes_images ? " and images" : "");
 }
 
 /* Parts */
@@ -83,9 +115,9 @@ static const PartType part_types[] = {
     {"reasoning", PART_THOUGHT, NULL},
     {"reasoning_text", PART_THOUGHT, NULL},
     {"summary_text", PART_THOUGHT, NULL},
-    {"image", PART_MEDIUM, "an image"},
-    {"image_url", PART_MEDIUM, "an image"},
-    {"input_image", PART_MEDIUM, "an image"},
+    {"image", PART_MEDIUM, an_image},
+    {"image_url", PART_MEDIUM, an_image},
+    {"input_image", PART_MEDIUM, an_image},
     {"audio", PART_MEDIUM, "some audio"},
     {"audio_url", PART_MEDIUM, "some audio"},
     {"input_audio", PART_MEDIUM, "some audio"},
@@ -129,7 +161,7 @@ static void read_document(ChatContent *content, Field part, const char *kind) {
     else if (json_says(source.value, "type", "content"))
         content_read(content, field_member(source, "content"));
     else
-        content_omit(content, kind, part);
+        omit(content, kind, part);
     buffer_add_byte(&content->text, '\n');
 }
 
@@ -155,8 +187,10 @@ void content_read_part(ChatContent *content, Field part) {
         add_text(content, field_allow_text(part, type->detail));
     } else if (type->kind == PART_THOUGHT) {
         content_add_thought(content, part.value);
+    } else if (type->detail == an_image) {
+        content_read_image(content, part);
     } else if (type->kind == PART_MEDIUM) {
-        content_omit(content, type->detail, part);
+        omit(content, type->detail, part);
     } else if (type->kind == PART_DOCUMENT) {
         read_document(content, part, type->detail);
     } else if (type->kind == PART_SEARCH_RESULT) {
@@ -193,7 +227,8 @@ static bool holds_medium(json_object *part, const char *type) {
             (json_member(source, "data") || json_member(source, "url") ||
              json_member(source, "file_id") || json_member(source, "content"))) ||
            json_member(inner, "file_data") || json_member(inner, "file_id") ||
-           (json_member(part, "data") && json_member(part, "mimeType")) ||
+           (json_member(part, "data") &&
+            (json_member(part, "mimeType") || json_member(part, "mime_type"))) ||
            json_member(part, "base64") || span_starts_with(span_of_json(inner), "data:");
 }
 

@@ -8,8 +8,10 @@ static const char *const role_names[] = {[CHAT_SYSTEM] = "system",
                                          [CHAT_ASSISTANT] = "assistant",
                                          [CHAT_TOOL] = "tool"};
 
-Conversation conversation_new(void) {
-    return (Conversation){.tools = json_object_new_array(),
+Conversation conversation_new(const Capabilities *model, RequestImages *images) {
+    return (Conversation){.model = model,
+                          .images = images,
+                          .tools = json_object_new_array(),
                           .listed = json_object_new_array(),
                           .functions = json_object_new_object(),
                           .unseen = json_object_new_object()};
@@ -18,6 +20,7 @@ Conversation conversation_new(void) {
 void conversation_free(Conversation *conversation) {
     for (size_t i = 0; i < conversation->count; i++) {
         buffer_free(&conversation->messages[i].text);
+        ids_free(&conversation->messages[i].images);
         buffer_free(&conversation->messages[i].reasoning);
     }
     for (size_t i = 0; i < conversation->call_count; i++) {
@@ -226,10 +229,21 @@ static size_t pair_results(const ToolRound *round) {
 
 /* Writing */
 
+static void write_content(const ChatMessage *message, Buffer *out) {
+    const char *text = buffer_text(&message->text);
+    const IdList *images = &message->images;
+    int done = 0;
+    json_printf(out, images->count ? "'content':[" : "'content':");
+    for (size_t i = 0; i < images->count; done = images->ids[i], i += 2)
+        json_printf(out, "'%.*s',%d,", images->ids[i] - done, text + done, images->ids[i + 1]);
+    json_printf(out, "'%.*s'%s,", (int)message->text.length - done, text + done,
+                images->count ? "]" : "");
+}
+
 static void write_message(const Conversation *conversation, const ChatMessage *message,
                           Buffer *out) {
-    json_printf(out, "{'role':'%s','content':'%.*s',", role_names[message->role],
-                BYTES_OF(message->text));
+    json_printf(out, "{'role':'%s',", role_names[message->role]);
+    write_content(message, out);
     if (message->name.length)
         json_printf(out, "'name':'%.*s',", BYTES_OF(message->name));
     if (message->call_id.length)

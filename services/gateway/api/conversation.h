@@ -13,6 +13,7 @@ typedef enum { CHAT_SYSTEM, CHAT_DEVELOPER, CHAT_USER, CHAT_ASSISTANT, CHAT_TOOL
 typedef struct {
     ChatRole role;
     Buffer text;
+    IdList images; /* for each: the offset in the text where it stands, and its number */
     Span name;
 
     /* An assistant's */
@@ -40,6 +41,9 @@ typedef struct {
 } Medium;
 
 typedef struct {
+    const Capabilities *model;
+    RequestImages *images; /* the request's */
+
     ChatMessage *messages;
     ChatCall *calls;
     size_t count, call_count;
@@ -52,7 +56,7 @@ typedef struct {
     json_object *unseen;    /* the same, for those that the model has not been shown yet */
 } Conversation;
 
-Conversation conversation_new(void);
+Conversation conversation_new(const Capabilities *model, RequestImages *images);
 void conversation_free(Conversation *conversation);
 
 /* History. A message that is returned stays where it is until the next is added. */
@@ -101,26 +105,35 @@ void conversation_reveal_tool(Conversation *conversation, const char *name, Buff
 /* Appends the members "messages" and, if wanted, "tools" of an Encode message. Once only. */
 void conversation_write(Conversation *conversation, bool with_tools, Buffer *out);
 
-/* A message's content, as a string or as the parts of any dialect, becomes text. A client resends
- * its history, so one refusal would end the conversation: whatever has a plain meaning is served.
- */
-
-#define TEXT_ONLY "this model reads only text"
+/* A message's content, as a string or as the parts of any dialect, becomes text and images. A
+ * client resends its history, so one refusal would end the conversation: whatever has a plain
+ * meaning is served. */
 
 /* What has been read so far. Set the first two members and zero the rest. */
 typedef struct {
     Conversation *conversation;
     ChatRole role;
     Buffer text, thought;
+    IdList images; /* as in ChatMessage */
     Medium medium; /* the first */
 } ChatContent;
+
+static inline bool content_is_empty(const ChatContent *content) {
+    return !content->text.length && !content->images.count;
+}
 
 /* A string, a part, a list of parts or null. A tool's may be any other data too. */
 void content_read(ChatContent *content, Field field);
 void content_read_part(ChatContent *content, Field part);
 
-/* Leaves a note where the model can't be shown what was sent. `kind` begins with its article. */
-void content_omit(ChatContent *content, const char *kind, Field place);
+/* A part, or a string of base64. One that the model can't be shown leaves a note. */
+void content_read_image(ChatContent *content, Field part);
+
+/* Gives the image's number, or -1 after a fault. In images.c. */
+int images_add(RequestImages *images, Field part);
+
+/* A fault for the newest user message's first part that the model can't be shown, if any. */
+void conversation_refuse_medium(const Conversation *conversation);
 
 /* Reasoning: a string, or blocks that hold one. What is signed or encrypted is lost. */
 void content_add_thought(ChatContent *content, json_object *value);

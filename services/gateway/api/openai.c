@@ -80,8 +80,10 @@ static void add_message(Conversation *conversation, Field field) {
     if (!json_member(field.value, "content"))
         text_add(&content.text, span_of_json(json_member(field.value, "refusal")));
     content_read(&content, field_member(field, "content"));
-    if (!field_is_empty(images)) /* Ollama's */
-        content_omit(&content, "an image", images);
+    if (!field_is_empty(images) && !field_is(images, json_type_array)) /* Ollama's */
+        content_read_image(&content, images);
+    for (Field image = {0}; field_next(images, &image);)
+        content_read_image(&content, image);
     find_reasoning(&content, field.value);
     add_tools(conversation, field);
     ChatMessage *message = content_add_message(&content);
@@ -261,19 +263,25 @@ static void close_object(const Response *response, const Usage *usage, Buffer *o
     if (usage) {
         json_printf(out,
                     ",'usage':{'prompt_tokens':%d,'completion_tokens':%d,'total_tokens':%d,"
-                    "'prompt_tokens_details':{'cached_tokens':%d},"
-                    "'completion_tokens_details':{'reasoning_tokens':%d}}",
+                    "'prompt_tokens_details':{'cached_tokens':%d,",
                     usage->prompt_tokens, usage->reply_tokens,
-                    usage->prompt_tokens + usage->reply_tokens, usage->cached_tokens,
+                    usage->prompt_tokens + usage->reply_tokens, usage->cached_tokens);
+        if (usage->image_tokens)
+            json_printf(out, "'image_tokens':%d", usage->image_tokens);
+        json_printf(out, "},'completion_tokens_details':{'reasoning_tokens':%d}}",
                     usage->reasoning_tokens);
         json_printf(out,
                     ",'timings':{'prompt_n':%d,'prompt_ms':%.3f,'predicted_n':%d,"
                     "'predicted_ms':%.3f,'draft_n':%d,'draft_n_accepted':%d,'rounds':%d,"
-                    "'prompt_device_ms':%.3f,'draft_device_ms':%.3f,'verify_device_ms':%.3f}",
+                    "'prompt_device_ms':%.3f,'draft_device_ms':%.3f,'verify_device_ms':%.3f,",
                     usage->prompt_tokens - usage->cached_tokens, usage->prompt_ms,
                     usage->reply_tokens, usage->reply_ms, usage->drafted, usage->accepted,
                     usage->rounds, usage->prompt_device_ms, usage->draft_device_ms,
                     usage->verify_device_ms);
+        if (usage->image_tokens)
+            json_printf(out, "'images_encoded':%d,'image_ms':%.3f", usage->images_encoded,
+                        usage->image_ms);
+        json_printf(out, "}");
     }
     json_printf(out, response->streamed ? "}\n\n" : "}");
 }

@@ -420,6 +420,20 @@ static const char *status_at(const Event *event) {
                                             : "completed";
 }
 
+static void write_usage(const Usage *usage, Buffer *out) {
+    json_printf(out,
+                "'error':null,'usage':{'input_tokens':%d,'input_tokens_details':"
+                "{'cached_tokens':%d,'cache_write_tokens':0,",
+                usage->prompt_tokens, usage->cached_tokens);
+    if (usage->image_tokens)
+        json_printf(out, "'image_tokens':%d", usage->image_tokens);
+    json_printf(out,
+                "},'output_tokens':%d,'output_tokens_details':{'reasoning_tokens':%d},"
+                "'total_tokens':%d}",
+                usage->reply_tokens, usage->reasoning_tokens,
+                usage->prompt_tokens + usage->reply_tokens);
+}
+
 /* As a stream begins, finishes or fails, or whole. */
 static void write_response(const ReplyEvent *event, Buffer *out) {
     const ResponsesState *state = event->response->state;
@@ -436,12 +450,7 @@ static void write_response(const ReplyEvent *event, Buffer *out) {
     else if (cause->kind == EVENT_ACCEPTED)
         json_printf(out, "'error':null,'usage':null");
     else
-        json_printf(out,
-                    "'error':null,'usage':{'input_tokens':%d,'input_tokens_details':"
-                    "{'cached_tokens':%d,'cache_write_tokens':0},'output_tokens':%d,"
-                    "'output_tokens_details':{'reasoning_tokens':%d},'total_tokens':%d}",
-                    usage->prompt_tokens, usage->cached_tokens, usage->reply_tokens,
-                    usage->reasoning_tokens, usage->prompt_tokens + usage->reply_tokens);
+        write_usage(usage, out);
     json_printf(out, ",%s}", state->settings.data);
 }
 

@@ -126,8 +126,8 @@ static const Refusal refusals[] = {
     {"truncate_prompt_tokens", .neutral = "-1"},
     {"input_ids", .advice = "give the ids as the 'prompt' of /v1/completions"},
     {"prompt_embeds", .neutral = NULL},
-    {"images", .advice = TEXT_ONLY},
-    {"image_data", .advice = TEXT_ONLY},
+    {"images", .advice = "send an image as a part of a chat's message"},
+    {"image_data", .advice = "send an image as a part of a chat's message"},
 
     /* Reasoning */
     {"reasoning.mode", .neutral = "\"standard\""},

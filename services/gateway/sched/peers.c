@@ -352,9 +352,12 @@ bool peers_hear(Peers *peers, uint64_t peer, const Hello *hello) {
 
 Capabilities peers_capabilities(const Peers *peers) {
     const VocabularyInfo *info = &peers_vocabulary(peers)->info;
-    return (Capabilities){.context = peers->model.context,
+    Capabilities model = {.takes_images = peers->model.image_processor.size > 0,
+                          .context = peers->model.context,
                           .vocab_limit = MIN(info->count, peers->model.vocab_size),
                           .takes_tools = info->call_format != CALL_FORMAT_NONE,
                           .defaults = &info->defaults,
                           .call_format = info->call_format};
+    memcpy(model.no_images, peers->model.no_images, sizeof model.no_images);
+    return model;
 }

@@ -267,7 +267,7 @@ static const char *const mistakes[][2] = {
     {"{" USER ", 'response_format': {'type': 'json_schema'}}", "response_format.schema"},
     {"{" USER ", 'response_format': {'type': 'json_schema', 'json_schema': {'type': 'object'}}}",
      "response_format.json_schema.schema"},
-    {MESSAGE("'role': 'user', 'images': ['AA']"), "messages[0].images"},
+    {MESSAGE("'role': 'user', 'images': ['AA']"), "messages[0].images[0]"},
     {"{'prompt': 'a', 'top_logprobs': 1}", "top_logprobs"},
     {"{'prompt': 'a', 'add_special_tokens': false}", "add_special_tokens"},
     {"{" USER ", 'add_special_tokens': true}", "add_special_tokens"},
