@@ -24,7 +24,7 @@ static bool feeds(const Op *op, const LinearOp *next) {
     }
 }
 
-/* Whether `next` may join the siblings from `first` to `last`. Two of them may run at once, so it
+/* Whether `next` may join the siblings from `first` to `last`. They may run at once, so it
  * must not write where one does, unless it is an MLP's up projection after its gate. */
 static bool is_sibling(const Fused *first, const Fused *last, const LinearOp *next) {
     const LinearOp *op = last->linear;

@@ -9,7 +9,7 @@ typedef struct Fused {
      * input, and writes the output itself only for LINEAR_ADD and for experts. */
     const struct Fused *next;
     /* The linear operation after it, if that takes the same input. It is prepared once for all
-     * such siblings, and two may share a launch. Only the last may have a `next`. */
+     * such siblings, and they may share a launch. Only the last may have a `next`. */
     const struct Fused *sibling;
 } Fused;
 

@@ -9,13 +9,14 @@ typedef struct {
     const float *source; /* NULL if there is none */
     Scratch place;
     Input input;
-    bool is_done; /* that operation has run with its sibling */
+    int done; /* so many of the operations from there have run with a sibling */
 } Ready;
 
 typedef struct Gemms {
     Blas *blas;
     Ready ready;
     Fused *fused; /* of the list in hand */
+    unsigned *arrivals;
 } Gemms;
 
 static Gemms *gemms_of(Gpu *gpu) {
@@ -40,73 +41,123 @@ static CodesMap map_codes(Gpu *gpu, const Weights *weights) {
                          SLAB_BYTES);
 }
 
-/* The sibling that shares an operation's launch, or NULL. */
-static const LinearOp *joined_sibling(Gpu *gpu, const Fused *fused) {
-    const LinearOp *op = fused->linear;
-    const Fused *sibling = fused->sibling;
-    bool joins =
-        sibling && !sibling->next && op->rows <= FEW_TOKENS &&
-        decode_gemm_joins(weights_of(&op->matrix).coding,
-                          weights_of(&sibling->linear->matrix).coding, is_native(gpu, &op->matrix));
-    return joins ? sibling->linear : NULL;
+/* The siblings that share a launch, and how its blocks are dealt out among them. */
+typedef struct {
+    const Fused *members[MOST_JOINED];
+    Shares shares[MOST_JOINED];
+    int count;
+    GemmGroup group;
+} Joined;
+
+static int gemm_places(Gpu *gpu) {
+    return MAX(GEMMS_PER_SM * gpu_info(gpu)->sm_count, MOST_JOINED);
 }
 
-static Shares deal(const LinearOp *op, int per_block) {
+static bool is_plain(const LinearOp *op) {
+    return op->mode == LINEAR_STORE && !op->bias && !op->scale;
+}
+
+/* Gives a block the units that hold about so many bytes of a row. Whole bands of a plain GEMM need
+ * no memory for partial sums, which for a model's head is worth a few places. */
+static Shares deal(const LinearOp *op, int bytes) {
+    enum { LEAST_UNITS = 2, MANY_BANDS = 8 };
     Weights weights = weights_of(&op->matrix);
-    int per_band = weights.coding == CODING_BLOCKS ? CEIL_DIV(weights.columns, SUPERBLOCK)
-                                                   : (int)CEIL_DIV(weights.row_bytes, RUN_BYTES);
-    int units = CEIL_DIV(op->matrix.rows, MATRIX_BAND) * per_band;
+    bool in_blocks = weights.coding == CODING_BLOCKS;
+    int unit_bytes = in_blocks ? (int)format_code_bytes(weights.format, SUPERBLOCK) : RUN_BYTES;
+    int per_band = in_blocks ? CEIL_DIV(weights.columns, SUPERBLOCK)
+                             : (int)CEIL_DIV(weights.row_bytes, RUN_BYTES);
+    int units = CEIL_DIV(weights.rows, MATRIX_BAND) * per_band;
+    int per_block = MAX(bytes / unit_bytes, MIN(LEAST_UNITS, per_band));
+    int whole = ROUND_UP(per_block, per_band);
+    if (is_plain(op) && whole >= MANY_BANDS * per_band)
+        per_block = whole;
     return (Shares){per_band, per_block, units, CEIL_DIV(units, per_block)};
 }
 
-/* All blocks run at once. The token count has no say, so a token's sums don't depend on its
- * neighbours. */
-static Shares choose_shares(Gpu *gpu, const Fused *fused) {
-    enum { LEAST_UNITS = 2 };
-    const LinearOp *op = fused->linear, *sibling = joined_sibling(gpu, fused);
-    int places = GEMMS_PER_SM * gpu_info(gpu)->sm_count;
-    Shares all = deal(op, 1);
-    int per_block = MAX(CEIL_DIV(all.units, places), MIN(LEAST_UNITS, all.per_band));
-    while (deal(op, per_block).blocks + (sibling ? deal(sibling, per_block).blocks : 0) > places)
-        per_block++;
-    /* Whole bands of a plain GEMM need no second kernel. That is worth a fifth of the places,
-     * since the rest still keep the memory busy. */
-    int whole = ROUND_UP(per_block, all.per_band);
-    return deal(op, op->mode == LINEAR_STORE && 4 * whole <= 5 * per_block ? whole : per_block);
-}
-
-/* The sums go straight to the output if nothing is left to do, and otherwise to `scratch`. */
-static DecodeGemm plan_few(Gpu *gpu, const Fused *fused, const Input *input, Shares shares,
-                           Scratch scratch) {
-    const LinearOp *op = fused->linear;
-    int rows = op->matrix.rows;
-    Sums sums = {op->output,        FORMAT_F32, 0,    rows, op->rows,
-                 linear_stride(op), shares,     NULL, NULL, 0};
-    if (op->mode != LINEAR_STORE || op->bias || op->scale || fused->next ||
-        shares.per_block % shares.per_band) {
-        size_t parts = CEIL_DIV(shares.per_band - 1, shares.per_block) + 1;
-        sums.stride = ROUND_UP(rows, MATRIX_BAND);
-        sums.values = gpu_scratch(gpu, scratch, parts * op->rows * sums.stride * sizeof(float));
+/* Returns the blocks that they then take. */
+static int deal_all(Joined *joined, int bytes) {
+    int blocks = 0;
+    for (int i = 0; i < joined->count; i++) {
+        joined->shares[i] = deal(joined->members[i]->linear, bytes);
+        blocks += joined->shares[i].blocks;
     }
-    Weights weights = weights_of(&op->matrix);
-    return (DecodeGemm){map_codes(gpu, &weights), weights, input->wide, sums};
+    return blocks;
 }
 
-static void multiply_few(Gpu *gpu, const Fused *fused, const Input *input, const Input *next) {
-    const LinearOp *op = fused->linear, *sibling = joined_sibling(gpu, fused);
-    Shares shares = choose_shares(gpu, fused);
-    DecodeGemm own = plan_few(gpu, fused, input, shares, SCRATCH_SUMS), joined;
-    if (sibling)
-        joined =
-            plan_few(gpu, fused->sibling, input, deal(sibling, shares.per_block), SCRATCH_FACTORS);
-    if (is_native(gpu, &op->matrix))
-        paths_note_use(gpu, conversion_of(own.weights.coding));
-    launch_decode_gemm(gpu, &own, sibling ? &joined : NULL, is_native(gpu, &op->matrix));
-    if (own.sums.values != op->output)
-        launch_finish(gpu, op, &own.sums, next);
-    if (sibling && joined.sums.values != sibling->output)
-        launch_finish(gpu, sibling, &joined.sums, NULL);
-    gemms_of(gpu)->ready.is_done = sibling;
+/* All blocks run at once, and read about the same bytes. The token count has no say, so a token's
+ * sums don't depend on its neighbours. A gated operation must wait for its gate. */
+static Joined join(Gpu *gpu, const Fused *first) {
+    Joined joined = {{first}, .count = 1, .group = gemm_group(first->linear->matrix.format)};
+    for (const Fused *each = first->sibling; each && joined.count < MOST_JOINED;
+         each = each->sibling) {
+        GemmGroup group = gemm_group(each->linear->matrix.format);
+        bool clashes = group != joined.group && MIN(group, joined.group) != GEMM_OF_FLOATS;
+        if (clashes || each->linear->mode == LINEAR_GATED)
+            break;
+        joined.members[joined.count++] = each;
+        joined.group = MAX(joined.group, group);
+    }
+    int too_few = 0, enough = 1 << 30;
+    while (enough - too_few > 1) {
+        int bytes = too_few + (enough - too_few) / 2;
+        *(deal_all(&joined, bytes) > gemm_places(gpu) ? &too_few : &enough) = bytes;
+    }
+    deal_all(&joined, enough);
+    return joined;
+}
+
+/* The floats of its partial sums. */
+static size_t count_sums(const LinearOp *op, Shares shares) {
+    if (is_plain(op) && shares.per_block % shares.per_band == 0)
+        return 0;
+    size_t parts = CEIL_DIV(shares.per_band - 1, shares.per_block) + 1;
+    return parts * op->rows * ROUND_UP(op->matrix.rows, MATRIX_BAND);
+}
+
+static unsigned *arrival_counters(Gpu *gpu) {
+    Gemms *gemms = gemms_of(gpu);
+    if (!gemms->arrivals) {
+        size_t bytes = (1 + gemm_places(gpu)) * sizeof *gemms->arrivals;
+        AUTO_FREE void *zeros = xcalloc(bytes, 1);
+        Backend *backend = (Backend *)gpu;
+        gemms->arrivals = gpu_scratch(gpu, SCRATCH_ARRIVALS, bytes);
+        backend->write(backend, gemms->arrivals, zeros, bytes);
+    }
+    return gemms->arrivals;
+}
+
+/* `next` is that of the last member. */
+static void multiply_few(Gpu *gpu, const Joined *joined, const Input *input, const Input *next) {
+    size_t floats = 0;
+    for (int i = 0; i < joined->count; i++)
+        floats += count_sums(joined->members[i]->linear, joined->shares[i]);
+    float *sums = gpu_scratch(gpu, SCRATCH_SUMS, floats * sizeof *sums);
+    DecodeLaunch launch = {.count = joined->count, .arrivals = arrival_counters(gpu)};
+    for (int i = 0; i < joined->count; i++) {
+        const LinearOp *op = joined->members[i]->linear;
+        Weights weights = weights_of(&op->matrix);
+        bool native = is_native(gpu, &op->matrix);
+        paths_note_use(gpu, native ? conversion_of(weights.coding) : 0);
+        launch.gemms[i] = (DecodeGemm){.map = map_codes(gpu, &weights),
+                                       .weights = weights,
+                                       .input = input->wide,
+                                       .shares = joined->shares[i],
+                                       .first_block = launch.blocks,
+                                       .native = native,
+                                       .sums = sums,
+                                       .sum_stride = ROUND_UP(weights.rows, MATRIX_BAND),
+                                       .is_plain = is_plain(op),
+                                       .epilogue = epilogue_of(op)};
+        launch.blocks += joined->shares[i].blocks;
+        sums += count_sums(op, joined->shares[i]);
+    }
+    if (next) {
+        size_t bands = launch.gemms[launch.count - 1].sum_stride / MATRIX_BAND;
+        launch.next = *next;
+        launch.band_stats =
+            gpu_scratch(gpu, SCRATCH_FACTORS, next->tokens * bands * sizeof(TokenStats));
+    }
+    launch_decode_gemms(gpu, &launch, joined->group);
 }
 
 /* More tokens: the tiled GEMM */
@@ -145,8 +196,7 @@ static void multiply_tiled(Gpu *gpu, const LinearOp *op, const Input *input, con
                       .bands = CEIL_DIV(op->matrix.rows, MATRIX_BAND),
                       .tokens = op->rows,
                       .tiles = {.tokens = CEIL_DIV(op->rows, tiles), .most = tiles},
-                      .epilogue = {op->output, linear_width(op), linear_stride(op), op->mode,
-                                   op->glu, op->bias, scale_or_one(op->scale)}};
+                      .epilogue = epilogue_of(op)};
     multiply_tiles(gpu, &gemm);
     if (next)
         launch_narrow(gpu, op->output, next);
@@ -257,16 +307,9 @@ static void multiply_many(Gpu *gpu, const LinearOp *op, const Input *input, cons
         if (expands)
             launch_expand(gpu, &weights, first, matmul.rows, expanded);
         blas_multiply(gemms_of(gpu)->blas, &matmul);
-        Sums sums = {matmul.sums,
-                     matmul.sum_format,
-                     first,
-                     matmul.rows,
-                     op->rows,
-                     slice_rows,
-                     {0},
-                     weights.row_scales,
-                     form.row_scales,
-                     in_terms ? term_count(form.format) : 1};
+        Sums sums = {matmul.sums,        matmul.sum_format, first,
+                     matmul.rows,        op->rows,          slice_rows,
+                     weights.row_scales, form.row_scales,   in_terms ? term_count(form.format) : 1};
         launch_finish(gpu, op, &sums, next);
     }
 }
@@ -300,8 +343,8 @@ static Input place_input(Gpu *gpu, const Fused *fused, Scratch place) {
                    .epsilon = op->epsilon,
                    .stats = (TokenStats *)(memory + wide_bytes + narrow_bytes),
                    .weights = weights_of(&op->matrix),
-                   .shares = few ? choose_shares(gpu, fused) : (Shares){0}};
-    gemms_of(gpu)->ready = (Ready){op->input, place, input, false};
+                   .shares = few ? join(gpu, fused).shares[0] : (Shares){0}};
+    gemms_of(gpu)->ready = (Ready){op->input, place, input, 0};
     return input;
 }
 
@@ -334,25 +377,26 @@ static bool is_ready(Gpu *gpu, const LinearOp *op) {
 void launch_linear(Gpu *gpu, const Fused *fused) {
     const LinearOp *op = fused->linear;
     Ready *ready = &gemms_of(gpu)->ready;
-    if (ready->is_done) {
-        REQUIRE(ready->source == op->input);
-        ready->is_done = false;
-        ready->source = fused->sibling ? op->input : NULL;
+    if (ready->done) {
+        ready->done--;
         return;
     }
     if (!is_ready(gpu, op))
         launch_narrow(gpu, op->input, gemm_input_for(gpu, fused));
+    Joined joined = op->rows <= FEW_TOKENS ? join(gpu, fused) : (Joined){{fused}, .count = 1};
+    const Fused *last = joined.members[joined.count - 1];
     Input input = ready->input, next;
-    if (fused->next) /* elsewhere, since it is written while later slices still read this one */
-        next = place_input(gpu, fused->next,
+    if (last->next) /* elsewhere, since it is written while this one is still read */
+        next = place_input(gpu, last->next,
                            ready->place == SCRATCH_PREPARED ? SCRATCH_PREPARED_NEXT
                                                             : SCRATCH_PREPARED);
-    else if (!fused->sibling)
+    else if (!last->sibling)
         ready->source = NULL;
+    ready->done = joined.count - 1;
     if (op->rows > FEW_TOKENS)
-        multiply_many(gpu, op, &input, fused->next ? &next : NULL);
+        multiply_many(gpu, op, &input, last->next ? &next : NULL);
     else if (op->rows)
-        multiply_few(gpu, fused, &input, fused->next ? &next : NULL);
+        multiply_few(gpu, &joined, &input, last->next ? &next : NULL);
 }
 
 void launch_mixture(Gpu *gpu, const ExpertsOp *op, const Fused *fused) {

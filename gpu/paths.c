@@ -46,9 +46,7 @@ static Winners *winners_for(Gpu *gpu, const Matrix *m) {
         if (w->shape.format == m->format && w->shape.rows == m->rows &&
             w->shape.columns == m->columns)
             return w;
-    /* The general formats' tiles are too small to hide their unpacking. */
-    buffer_add(list, &(Winners){*m, .narrow = true, .expands = is_general(m->format)},
-               sizeof(Winners));
+    buffer_add(list, &(Winners){*m, .narrow = true}, sizeof(Winners));
     return (Winners *)(list->data + list->length) - 1;
 }
 

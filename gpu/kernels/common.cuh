@@ -166,12 +166,21 @@ DEVICE float4 silu(float4 x) {
     return x * sigmoid(x);
 }
 
+/* f of each pair of elements, with only one copy of its code. */
+template <class Function> DEVICE float4 each_of(float4 a, float4 b, Function f) {
+#pragma unroll 1
+    for (int i = 0; i < 4; i++) {
+        a = {a.y, a.z, a.w, f(a.x, b.x)};
+        b = {b.y, b.z, b.w, 0};
+    }
+    return a;
+}
+
 /* SiLU is the common case, and has the quick instructions. */
 DEVICE float4 glu_of(Glu glu, float4 gate, float4 up) {
     if (glu.kind == GLU_SILU)
         return silu(gate) * up;
-    return {glu_of(glu, gate.x, up.x), glu_of(glu, gate.y, up.y), glu_of(glu, gate.z, up.z),
-            glu_of(glu, gate.w, up.w)};
+    return each_of(gate, up, [&](float x, float y) { return glu_of(glu, x, y); });
 }
 
 /* Where gate and up alternate, the gate's row for a column of the result. */

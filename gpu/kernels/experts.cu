@@ -178,9 +178,7 @@ int rows_of_expert(const ExpertsOp &op, const ExpertStack &stack) {
 /* A tile holds all the tokens of a decode pass, so that an expert is read once. Most experts have
  * few even in a prefill, where a larger tile would only leave less room for the weights. */
 int choose_tile_tokens(const ExpertsOp &op) {
-    bool any_general = (op.gate.matrix.rows && is_general(op.gate.matrix.format)) ||
-                       is_general(op.up.matrix.format) || is_general(op.down.matrix.format);
-    return MAX(MIN(op.rows, any_general ? GENERAL_TOKENS : FEW_TOKENS), 1);
+    return MAX(MIN(op.rows, FEW_TOKENS), 1);
 }
 
 Buffers place_buffers(const ExpertsOp &op) {

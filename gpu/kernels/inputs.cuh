@@ -19,6 +19,19 @@ DEVICE float4 load_four(const float *from, int count, bool aligned) {
     return {from[0], count > 1 ? from[1] : 0, count > 2 ? from[2] : 0, count > 3 ? from[3] : 0};
 }
 
+/* Likewise, but never past the first `count`. */
+DEVICE void store_four(float *to, float4 x, int count, bool aligned) {
+    if (aligned && count >= FOUR) {
+        as<float4>(to) = x;
+        return;
+    }
+    const float values[] = {x.x, x.y, x.z, x.w};
+#pragma unroll
+    for (int i = 0; i < FOUR; i++)
+        if (i < count)
+            to[i] = values[i];
+}
+
 /* The source of rows that already lie in memory. */
 struct PlainRows {
     const float *values;
@@ -42,19 +55,9 @@ template <class Source> struct StoreArgs {
 template <class Source> __global__ void store_output(StoreArgs<Source> args) {
     await_earlier_kernels();
     int token = blockIdx.x, column = args.first + (blockIdx.y * STORE_THREADS + threadIdx.x) * FOUR;
-    if (column >= args.end)
-        return;
-    float4 y = args.source(token, column);
-    float *to = args.output + (size_t)token * args.stride + column;
-    if (args.stride % FOUR == 0 && column + FOUR <= args.end) {
-        as<float4>(to) = y;
-        return;
-    }
-    const float values[] = {y.x, y.y, y.z, y.w};
-#pragma unroll
-    for (int i = 0; i < FOUR; i++)
-        if (column + i < args.end)
-            to[i] = values[i];
+    if (column < args.end)
+        store_four(args.output + (size_t)token * args.stride + column, args.source(token, column),
+                   args.end - column, args.stride % FOUR == 0);
 }
 
 /* Writes columns [first, end) of an output [tokens][stride]. */
@@ -100,8 +103,13 @@ DEVICE float largest_magnitude(float4 x) {
     return fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), fmaxf(fabsf(x.z), fabsf(x.w)));
 }
 
-DEVICE TokenStats stats_of_warp(TokenStats own) {
-    return {reduce_lanes<WARP, Sum>(own.squares), reduce_lanes<WARP, Largest>(own.largest)};
+DEVICE TokenStats operator+(TokenStats a, TokenStats b) {
+    return {a.squares + b.squares, fmaxf(a.largest, b.largest)};
+}
+
+template <int LANES, int STRIDE = 1> DEVICE TokenStats stats_of_lanes(TokenStats own) {
+    return {reduce_lanes<LANES, Sum, STRIDE>(own.squares),
+            reduce_lanes<LANES, Largest, STRIDE>(own.largest)};
 }
 
 /* Fills the part with columns [first, end) times the norm's weights. */
@@ -113,28 +121,30 @@ DEVICE TokenStats gather_part(const Source &source, const float *norm, int first
     for (int column = first + threadIdx.x * FOUR; column < end; column += blockDim.x * FOUR) {
         float4 weight = norm ? as<float4>(norm + column) : float4{1, 1, 1, 1};
         float4 x = source(blockIdx.x, column), weighted = x * weight;
-        own = {own.squares + dot(x, x), fmaxf(own.largest, largest_magnitude(weighted))};
+        own = own + TokenStats{dot(x, x), largest_magnitude(weighted)};
         part.at(column - first) = weighted;
     }
-    own = stats_of_warp(own);
+    own = stats_of_lanes<WARP>(own);
     if (lane_index() == 0)
         part.of_warp[warp_index()] = own;
     __syncthreads(); /* the part is whole */
-    return stats_of_warp(lane_index() * WARP < (int)blockDim.x ? part.of_warp[lane_index()]
-                                                               : TokenStats{0, 0});
+    return stats_of_lanes<WARP>(lane_index() * WARP < (int)blockDim.x ? part.of_warp[lane_index()]
+                                                                      : TokenStats{0, 0});
 }
 
 DEVICE uint8_t *codes_of_token(const Weights &form, int token) {
     return form.codes + token * form.row_bytes;
 }
 
+DEVICE void store_f16(const Weights &form, int token, int column, float4 x) {
+    as<uint2>(codes_of_token(form, token) + 2 * column) = {ptx::half2_from(x.x, x.y),
+                                                           ptx::half2_from(x.z, x.w)};
+}
+
 DEVICE void write_f16(const Weights &form, int first, int end, float factor) {
-    uint8_t *codes = codes_of_token(form, blockIdx.x);
 #pragma unroll 1
-    for (int column = first + threadIdx.x * FOUR; column < end; column += blockDim.x * FOUR) {
-        float4 x = shared<Part>().at(column - first) * factor;
-        as<uint2>(codes + 2 * column) = {ptx::half2_from(x.x, x.y), ptx::half2_from(x.z, x.w)};
-    }
+    for (int column = first + threadIdx.x * FOUR; column < end; column += blockDim.x * FOUR)
+        store_f16(form, blockIdx.x, column, shared<Part>().at(column - first) * factor);
 }
 
 DEVICE void write_fp8(const Weights &form, int first, int end, float factor) {
@@ -265,8 +275,7 @@ template <class Source> DEVICE void prepare_token(const PrepareArgs<Source> &arg
         int end = min(first + PART_COLUMNS, args.end), before = exponent_of(stats);
         if (first != args.first)
             __syncthreads(); /* the last part is written */
-        TokenStats part = gather_part(args.source, input.norm, first, end);
-        stats = {stats.squares + part.squares, fmaxf(stats.largest, part.largest)};
+        stats = stats + gather_part(args.source, input.norm, first, end);
         int exponent = exponent_of(stats);
         for_forms(input, [&](const Weights &form) {
             if (exponent > before)

@@ -11,6 +11,7 @@
 enum {
     FEW_TOKENS = 64,        /* the most that the decode GEMM takes */
     GENERAL_TOKENS = 32,    /* and that it takes at once, if is_general() */
+    MOST_JOINED = 3,        /* siblings in one of its launches */
     LARGE_TILE_TOKENS = 96, /* with which two blocks still fit an Orin's SM */
     GEMMS_PER_SM = 2,       /* of its blocks */
     RUN_BYTES = 256,        /* of a row's codes, which it has the L2 cache fetch at once */
@@ -45,16 +46,13 @@ typedef struct {
     Shares shares;
 } Input;
 
-/* What a GEMM leaves of rows [first_row, first_row + rows): [parts][tokens][stride]. */
+/* What cuBLASLt leaves of rows [first_row, first_row + rows): [terms][tokens][stride]. */
 typedef struct {
     void *values;
     Format format; /* F32, or BF16 */
     int first_row, rows, tokens, stride;
-    /* The decode GEMM's are scaled, and have a part for each block that shares in a row's band.
-     * cuBLASLt's have one part, and still lack these two factors. */
-    Shares shares;
-    const float *row_scales, *token_scales;
-    int terms; /* if over 1, BF16 sums have a part for each, whose tokens are padded */
+    const float *row_scales, *token_scales; /* which they still lack */
+    int terms;                              /* if over 1, they are BF16 and the tokens are padded */
 } Sums;
 
 /* Fills `input` from FP32 [tokens][columns]. */
@@ -71,20 +69,55 @@ static inline HOST_AND_DEVICE int term_count(Format format) {
 /* `terms` gets each term of all the rows in turn, and a row scale for each row of `wide`. */
 void launch_split(Gpu *gpu, const Weights *wide, const Weights *terms);
 
+/* What becomes of the sums, as in a LinearOp. */
+typedef struct {
+    float *output;
+    int width, stride;
+    LinearMode mode;
+    Glu glu;
+    const float *bias;
+    float scale;
+} Epilogue;
+
+static inline Epilogue epilogue_of(const LinearOp *op) {
+    Epilogue epilogue = {op->output, linear_width(op), linear_stride(op),      op->mode,
+                         op->glu,    op->bias,         scale_or_one(op->scale)};
+    return epilogue;
+}
+
 typedef struct {
     CodesMap map;
     Weights weights, input;
-    Sums sums;
+    Shares shares;
+    int first_block; /* in its launch */
+    bool native;     /* it converts codes with instructions that only some devices have */
+    float *sums; /* [parts][tokens][sum_stride], with a part for each block that shares in a band */
+    int sum_stride;
+    bool is_plain; /* they are the result, so a band with one part goes straight to the output */
+    Epilogue epilogue;
 } DecodeGemm;
 
-/* Whether a GEMM can take its sibling into its launch, as DeltaNet's takes the gates. */
-static inline bool decode_gemm_joins(Coding own, Coding sibling, bool native) {
-    return own == CODING_NVFP4 && sibling == CODING_F16 && native;
+/* GEMMs of one input. Unless `next` has no tokens, the last leaves its result there. */
+typedef struct {
+    int count, blocks;
+    Input next;
+    TokenStats *band_stats; /* of that result: [tokens][bands] */
+    unsigned *arrivals;     /* [1 + blocks] counters, which are zero between launches */
+    /* Not first: there GCC 12's __builtin_clear_padding, which the emulator calls, clears data. */
+    DecodeGemm gemms[MOST_JOINED];
+} DecodeLaunch;
+
+/* The formats of a group are in one kernel, and floats are in all. */
+typedef enum { GEMM_OF_FLOATS, GEMM_OF_ROWS, GEMM_OF_TUNED, GEMM_OF_GENERAL } GemmGroup;
+
+static inline GemmGroup gemm_group(Format format) {
+    return is_general(format)         ? GEMM_OF_GENERAL
+           : format_is_blocks(format) ? GEMM_OF_TUNED
+           : format > FORMAT_BF16     ? GEMM_OF_ROWS
+                                      : GEMM_OF_FLOATS;
 }
 
-/* Unless `native`, it converts codes without the instructions that only some devices have.
- * `sibling` may be NULL. */
-void launch_decode_gemm(Gpu *gpu, const DecodeGemm *own, const DecodeGemm *sibling, bool native);
+void launch_decode_gemms(Gpu *gpu, const DecodeLaunch *gemms, GemmGroup group);
 
 /* A mixture's choices, sorted by expert on the device. Choice c is that of token c / chosen. */
 
@@ -100,16 +133,6 @@ typedef struct {
     int32_t *count;         /* of those */
 } TokenTiles;
 
-/* What becomes of the sums, as in a LinearOp. */
-typedef struct {
-    float *output;
-    int width, stride;
-    LinearMode mode;
-    Glu glu;
-    const float *bias;
-    float scale;
-} Epilogue;
-
 typedef struct {
     CodesMap map;
     Weights weights, input;
@@ -124,7 +147,7 @@ typedef struct {
 static inline int tile_capacity(Format format, bool native) {
     bool is_large =
         format == FORMAT_Q4_K || format_is_int4(format) || (format == FORMAT_NVFP4 && native);
-    return is_general(format) ? GENERAL_TOKENS : is_large ? LARGE_TILE_TOKENS : FEW_TOKENS;
+    return is_large ? LARGE_TILE_TOKENS : FEW_TOKENS;
 }
 
 static inline int tiled_blocks(const Gpu *gpu, const TiledGemm *gemm) {
@@ -145,7 +168,7 @@ typedef struct {
 } EmbedArgs;
 
 /* What the GEMMs, launch_expand and launch_embed do for a block format. */
-void launch_block_gemm(Gpu *gpu, const DecodeGemm *gemm);
+void launch_block_gemms(Gpu *gpu, const DecodeLaunch *gemms, GemmGroup group);
 void launch_tiled_blocks(Gpu *gpu, const TiledGemm *gemm);
 void launch_expand_blocks(Gpu *gpu, const Weights *weights, int first_row, int rows,
                           uint16_t *expanded);

@@ -1,21 +1,17 @@
-/* The decode GEMM: y = W x for up to FEW_TOKENS tokens, at the cost of reading the weights once.
- * Operands are F16 and sums FP32.
- *
- * Two blocks stay on each SM. Each streams its equal share of the weights through one pipeline,
- * from band to band, and leaves a part of the sums of every band that it meets (see Shares).
+/* What the decode GEMM (decode.cuh) and the tiled one (tiled.cuh) share: a pipeline that streams
+ * weights through shared memory. Operands are F16 and sums FP32.
  *
  * Weights are mma's A and tokens its B. The order of a sum's terms is free as long as A and B agree
  * on it, so a lane takes neighbouring columns of a row and feeds them to successive instructions.
  *
- * This is the part that all codings share. Each gives a stage of the pipeline, S:
+ * Each coding gives a stage of the pipeline, S:
  *
  *   S::TILES                                of 8 tokens, that it has room for
- *   S::PER_UNIT, S::per_band()              the stages in a unit and in a band
+ *   S::PER_UNIT, S::per_band()              the stages in a unit (see Shares) and in a band
+ *   S::takes(gemm)                          whether it is for that decode GEMM
  *   inputs                                  a Tile of the tokens' columns
  *   load(weights, band, index)              starts a thread's share of the weights' copies
- *   multiply(weights, index, sums, tiles)
- *
- * tiled.cuh takes the same stages through prefill, and through the experts of a mixture. */
+ *   multiply(weights, index, sums, tiles) */
 #pragma once
 
 #include "gpu/kernels/formats.cuh"
@@ -23,8 +19,9 @@
 namespace decode {
 
 constexpr int THREADS = MATRIX_BAND, TILE_TOKENS = 8, MAX_STAGES = 5;
-constexpr int CHUNK = 16;                  /* bytes in one load */
-static_assert(SLAB_BYTES == QUAD * CHUNK); /* which a quad reads at once */
+constexpr size_t HALF_OF_AN_ORIN = 81 << 10; /* of an SM's shared memory */
+constexpr int CHUNK = 16;                    /* bytes in one load */
+static_assert(SLAB_BYTES == QUAD * CHUNK);   /* which a quad reads at once */
 /* Quad q of the block has rows q + 32 i of the band, since one load then gets all their scales. */
 constexpr int LANE_ROWS = 4, QUADS = THREADS / QUAD;
 
@@ -143,19 +140,19 @@ DEVICE void load_weights(S &stage, const Args &args, int band, int index) {
 /* A block's stages, on their way through shared memory. Unlike with `pipeline`, the caller has the
  * loop, so that what it does between bands stays out of it. cursor.load(args, stage) starts the
  * copies of the next one, if there is any. */
-template <class S, class Cursor> struct Stream {
-    static constexpr int STAGES = Ring<S>::STAGES;
+template <class Cursor> struct Stream {
     Cursor cursor;
     int free = 0;       /* the next stage's place in the ring */
     unsigned phase = 0; /* of the barriers: it changes each time around */
 
-    template <class Args> DEVICE void load_next(const Args &args) {
+    template <class S, class Args> DEVICE void load_next(const Args &args) {
         cursor.load(args, Ring<S>::place(args.weights, free));
         ptx::commit_copies();
-        free = free + 1 == STAGES ? 0 : free + 1;
+        free = free + 1 == Ring<S>::STAGES ? 0 : free + 1;
     }
 
-    template <class Args> DEVICE void start(const Args &args) {
+    template <class S, class Args> DEVICE void start(const Args &args) {
+        constexpr int STAGES = Ring<S>::STAGES;
         Ring<S>::load_tables(args.weights);
         if constexpr (TAKES_MAP<S>)
             if (uses_map<S>(args.map) && threadIdx.x == 0) {
@@ -166,13 +163,14 @@ template <class S, class Cursor> struct Stream {
             }
 #pragma unroll 1
         for (int i = 0; i < STAGES - 1; i++)
-            load_next(args);
+            load_next<S>(args);
     }
 
-    template <class Args> DEVICE const S &take(const Args &args) {
+    template <class S, class Args> DEVICE const S &take(const Args &args) {
+        constexpr int STAGES = Ring<S>::STAGES;
         ptx::wait_for_copies<STAGES - 2>();
         __syncthreads(); /* the oldest stage is whole, and all are done with the one before */
-        load_next(args);
+        load_next<S>(args);
         S &stage = Ring<S>::place(args.weights, free);
         if constexpr (TAKES_MAP<S>)
             if (uses_map<S>(args.map)) {
@@ -193,12 +191,12 @@ template <class S, class Cursor> struct Stream {
 
     /* The memory of the stage that was taken last. It is free once all are done with that stage,
      * and until `give_back`. */
-    template <class T, class Args> DEVICE T &borrow(const Args &args) {
+    template <class S, class T, class Args> DEVICE T &borrow(const Args &args) {
         static_assert(sizeof(T) + TAKES_MAP<S> * alignof(S) <= sizeof(S)); /* the barrier is last */
         return as<T>(&Ring<S>::place(args.weights, free));
     }
 
-    template <class Args> DEVICE void give_back(const Args &args) {
+    template <class S, class Args> DEVICE void give_back(const Args &args) {
         if (uses_map<S>(args.map))
             ptx::fence_for_tma();
     }
@@ -249,46 +247,5 @@ template <int TILES> struct BandSums {
         }
     }
 };
-
-struct ShareCursor {
-    int band, index, per_band, left;
-
-    template <class S> DEVICE void load(const DecodeGemm &args, S &stage) {
-        if (left-- > 0) {
-            load_weights(stage, args, band, index);
-            stage.inputs.template load<false>(args.input, 0, index);
-        }
-        band += index + 1 == per_band;
-        index = index + 1 == per_band ? 0 : index + 1;
-    }
-};
-
-/* It multiplies the first `tiles`, which had best be a constant. */
-template <class S>
-DEVICE void multiply_share(const DecodeGemm &args, int block, int tiles = S::TILES) {
-    const Weights &weights = args.weights;
-    const Sums &to = args.sums;
-    const Shares &shares = to.shares;
-    int per_band = S::per_band(weights);
-    auto first_stage = [&](int unit) {
-        return unit / shares.per_band * per_band + unit % shares.per_band * S::PER_UNIT;
-    };
-    int stage = first_stage(block * shares.per_block);
-    int end = first_stage(min((block + 1) * shares.per_block, shares.units));
-    Stream<S, ShareCursor> stream = {{stage / per_band, stage % per_band, per_band, end - stage}};
-    stream.start(args);
-#pragma unroll 1
-    for (int band = stage / per_band; stage < end; band++) {
-        BandSums<S::TILES> product(weights, band);
-#pragma unroll 1
-        for (int start = band * per_band; stage < min(start + per_band, end); stage++)
-            stream.take(args).multiply(weights, stage - start, product.sums, tiles);
-        size_t part = block - band * shares.per_band / shares.per_block;
-        auto same = [](int token) { return token; };
-        product.store(args.input, args.input.rows, same, same, /* maybe not all of to.tokens */
-                      (float *)to.values + part * to.tokens * to.stride + band * MATRIX_BAND,
-                      to.stride, to.rows - band * MATRIX_BAND);
-    }
-}
 
 } // namespace decode

@@ -1,6 +1,7 @@
 /* The decode GEMM and the tiled one, for the block formats. A stage's strips are one or two runs
  * of memory, and a lane takes a group of each of its four rows from them, reading the same word of
  * all four at once. */
+#include "gpu/kernels/decode.cuh"
 #include "gpu/kernels/tiled.cuh"
 
 constexpr int WORD_STRIDE =
@@ -12,7 +13,6 @@ namespace decode {
 namespace {
 
 constexpr int WARPS = THREADS / WARP;
-constexpr size_t HALF_OF_AN_ORIN = 81 << 10; /* of an SM's shared memory */
 
 struct Strip {
     uint4 of_quad[WORD_STRIDE / CHUNK];
@@ -64,6 +64,10 @@ template <int BITS, int TILE_COUNT> struct TunedStage {
     Strip header[HEADER], codes[CODES];
     Tile<TILES * TILE_TOKENS, 1, GROUP_SPANS> inputs;
 
+    static HOST_AND_DEVICE bool takes(const DecodeGemm &gemm) {
+        return TUNED_BITS(gemm.weights.format) == BITS;
+    }
+
     static DEVICE int per_band(const Weights &weights) {
         return weights.columns / (SUPERBLOCK / PER_UNIT);
     }
@@ -93,6 +97,10 @@ template <int TILE_COUNT> struct Int4Stage {
 
     Strip strips[MOST]; /* in INT4_G32B the last is the superblock's first, with the zero points */
     Tile<TILES * TILE_TOKENS, 1, GROUP_SPANS> inputs;
+
+    static bool takes(const DecodeGemm &gemm) { /* a kernel asks the other stages */
+        return format_is_int4(gemm.weights.format);
+    }
 
     static DEVICE int per_band(const Weights &weights) {
         return CEIL_DIV(weights.columns, SUPERBLOCK / PER_UNIT);
@@ -132,48 +140,71 @@ template <int TILE_COUNT> struct Int4Stage {
     }
 };
 
-/* A superblock of any other format. Its strips follow it in shared memory, as many as there are. */
-struct GeneralStage {
-    static constexpr int TILES = GENERAL_TOKENS / TILE_TOKENS, PER_UNIT = 1;
-    static constexpr int HALVES = SUPERBLOCK_GROUPS / HALF_GROUPS;
+/* A superblock of any other format, and the tokens' columns for HALVES of it. Prefill takes one
+ * half at a time, which leaves room for twice the tokens. */
+template <int HALVES> struct GeneralStage {
+    static constexpr int PER_UNIT = SUPERBLOCK_GROUPS / HALF_GROUPS / HALVES;
+    static constexpr int TILES = PER_UNIT * GENERAL_TOKENS / TILE_TOKENS;
 
     Tile<TILES * TILE_TOKENS, HALVES, GROUP_SPANS> inputs;
+    Strip first_strip; /* the others follow it in shared memory */
+
+    static HOST_AND_DEVICE bool takes(const DecodeGemm &gemm) {
+        return gemm.weights.coding == CODING_BLOCKS;
+    }
 
     static DEVICE int per_band(const Weights &weights) {
-        return CEIL_DIV(weights.columns, SUPERBLOCK);
+        return CEIL_DIV(weights.columns, SUPERBLOCK / PER_UNIT);
     }
 
-    DEVICE Strip *strips() const {
-        return (Strip *)(this + 1);
-    }
-
-    DEVICE void load(const Weights &weights, int band, int index) {
-        int count = weights.superblock_strips;
+    /* A second half finds its strips in the L2 cache, and has it fetch those that come next. */
+    DEVICE void load(const Weights &weights, int band, unsigned index) {
+        int count = weights.superblock_strips, first = index / PER_UNIT * count;
 #pragma unroll 1
-        for (int i = warp_index(); i < count; i += WARPS)
-            strips()[i].load(weights, band, index * count + i);
+        for (int i = warp_index(); i < count; i += WARPS) {
+            (&first_strip)[i].load(weights, band, first + i);
+            if (int ahead = first + count + i; index % PER_UNIT && ahead < weights.strip_count)
+                ptx::prefetch(weights.strips + strip_offset(&weights, band * MATRIX_BAND, ahead) +
+                              lane_index() * CHUNK);
+        }
     }
 
-    DEVICE void multiply(const Weights &weights, int, LaneSums<TILES> &sums, int tiles) const;
+    DEVICE void multiply(const Weights &weights, unsigned index, LaneSums<TILES> &sums,
+                         int tiles) const {
+#pragma unroll 1
+        for (int half = 0; half < HALVES; half++) {
+            GeneralGroups<LANE_ROWS> bytes(
+                weights.format, first_strip.word(0), Ring<GeneralStage>::codebook(weights),
+                (index % PER_UNIT + half % HALVES) * HALF_GROUPS + threadIdx.x % QUAD);
+            Group groups[LANE_ROWS];
+#pragma unroll
+            for (int i = 0; i < LANE_ROWS; i++)
+                groups[i] = bytes.of_row(i);
+            multiply_groups(sums, groups, inputs.planes + half * GROUP_SPANS, tiles);
+        }
+    }
 };
 
 } // namespace
 
+template <int HALVES> constexpr bool COUNTS_TILES<GeneralStage<HALVES>> = true;
+
 /* Unpacking a stage takes longer than memory takes to answer, so two are enough. The codebook comes
  * after them. */
-template <> struct Ring<GeneralStage> {
+template <int HALVES> struct Ring<GeneralStage<HALVES>> {
+    using S = GeneralStage<HALVES>;
     static constexpr int STAGES = 2;
 
     static HOST_AND_DEVICE unsigned bytes_before(const Weights &weights, int index) {
-        return index * (sizeof(GeneralStage) + weights.superblock_strips * sizeof(Strip));
+        return index * (sizeof(S) + (weights.superblock_strips - 1) * sizeof(Strip));
     }
 
     static size_t bytes(const Weights &weights) {
         return bytes_before(weights, STAGES) + weights.codebook_bytes;
     }
 
-    static DEVICE GeneralStage &place(const Weights &weights, int index) {
-        return as<GeneralStage>(&shared<uint8_t>() + bytes_before(weights, index));
+    static DEVICE S &place(const Weights &weights, int index) {
+        return as<S>(&shared<uint8_t>() + bytes_before(weights, index));
     }
 
     static DEVICE uint8_t *codebook(const Weights &weights) {
@@ -189,81 +220,54 @@ template <> struct Ring<GeneralStage> {
 
 namespace {
 
-DEVICE void GeneralStage::multiply(const Weights &weights, int, LaneSums<TILES> &sums,
-                                   int tiles) const {
-#pragma unroll 1
-    for (int half = 0; half < HALVES; half++) {
-        GeneralGroups<LANE_ROWS> bytes(weights.format, strips()->word(0),
-                                       Ring<GeneralStage>::codebook(weights),
-                                       half % HALVES * HALF_GROUPS + threadIdx.x % QUAD);
-        Group groups[LANE_ROWS];
-#pragma unroll
-        for (int i = 0; i < LANE_ROWS; i++)
-            groups[i] = bytes.of_row(i);
-        multiply_groups(sums, groups, inputs.planes + half * GROUP_SPANS, tiles);
-    }
-}
-
-template <class S> __global__ void __launch_bounds__(THREADS, 2) tuned_gemm(DecodeGemm args) {
-    await_earlier_kernels();
-    multiply_share<S>(args, blockIdx.x);
-}
-
-__global__ void __launch_bounds__(THREADS, 2) general_gemm(DecodeGemm args) {
-    await_earlier_kernels();
-    multiply_share<GeneralStage>(args, blockIdx.x, CEIL_DIV(args.input.rows, TILE_TOKENS));
-}
-
-template <class S> Launch shape_of(const DecodeGemm &args) {
-    return {"linear: gemm", {args.sums.shares.blocks, 1, 1}, THREADS, Ring<S>::bytes(args.weights)};
-}
-
-template <template <int> class S, int TILES = 2>
-void launch_tuned(Gpu *gpu, const DecodeGemm &args) {
-    if constexpr (TILES * TILE_TOKENS < FEW_TOKENS)
-        if (args.sums.tokens > TILES * TILE_TOKENS)
-            return launch_tuned<S, 2 * TILES>(gpu, args);
-    launch(gpu, tuned_gemm<S<TILES>>, shape_of<S<TILES>>(args), args);
-}
-
-/* A launch for as many tokens as its stages have room for. */
-void launch_general(Gpu *gpu, DecodeGemm args) {
-    for (int first = 0; first < args.sums.tokens; first += GENERAL_TOKENS) {
-        args.input.rows = MIN(GENERAL_TOKENS, args.sums.tokens - first);
-        launch(gpu, general_gemm, shape_of<GeneralStage>(args), args);
-        args.input.codes += GENERAL_TOKENS * args.input.row_bytes;
-        args.input.row_scales += GENERAL_TOKENS;
-        args.sums.values = (float *)args.sums.values + GENERAL_TOKENS * args.sums.stride;
-    }
-}
-
 template <int TILES> using Q4Stage = TunedStage<4, TILES>;
 template <int TILES> using Q5Stage = TunedStage<5, TILES>;
 template <int TILES> using Q6Stage = TunedStage<6, TILES>;
+
+template <int TILES> bool try_tuned(Gpu *gpu, const DecodeLaunch &args) {
+    return try_launch<Floats<TILES>, Q4Stage<TILES>, Q5Stage<TILES>, Q6Stage<TILES>,
+                      Int4Stage<TILES>>(gpu, args);
+}
+
+void skip_tokens(Weights &input, int count) {
+    input.codes += count * input.row_bytes;
+    input.row_scales += count;
+}
+
+/* A launch for as many tokens as its stages have room for. */
+void launch_general(Gpu *gpu, DecodeLaunch args) {
+    using S = GeneralStage<2>;
+    for (int left = args.gemms->input.rows; left > 0; left -= GENERAL_TOKENS) {
+        for (int i = 0; i < args.count; i++)
+            args.gemms[i].input.rows = MIN(left, GENERAL_TOKENS);
+        bool is_launched = try_launch<Floats<S::TILES>, S>(gpu, args);
+        REQUIRE(is_launched);
+        for (DecodeGemm *gemm = args.gemms; gemm < args.gemms + args.count; gemm++) {
+            skip_tokens(gemm->input, GENERAL_TOKENS);
+            gemm->epilogue.output += (size_t)GENERAL_TOKENS * gemm->epilogue.stride;
+        }
+        if (args.next.tokens)
+            skip_tokens(args.next.wide, GENERAL_TOKENS);
+    }
+}
 
 } // namespace
 } // namespace decode
 
 using namespace decode;
 
-void launch_block_gemm(Gpu *gpu, const DecodeGemm *gemm) {
-    Format format = gemm->weights.format;
-    if (is_general(format))
-        launch_general(gpu, *gemm);
-    else if (format_is_int4(format))
-        launch_tuned<Int4Stage>(gpu, *gemm);
-    else if (format == FORMAT_Q4_K)
-        launch_tuned<Q4Stage>(gpu, *gemm);
-    else if (format == FORMAT_Q5_K)
-        launch_tuned<Q5Stage>(gpu, *gemm);
-    else
-        launch_tuned<Q6Stage>(gpu, *gemm);
+void launch_block_gemms(Gpu *gpu, const DecodeLaunch *gemms, GemmGroup group) {
+    if (group == GEMM_OF_GENERAL)
+        return launch_general(gpu, *gemms);
+    bool is_launched =
+        try_tuned<2>(gpu, *gemms) || try_tuned<4>(gpu, *gemms) || try_tuned<8>(gpu, *gemms);
+    REQUIRE(is_launched);
 }
 
 void launch_tiled_blocks(Gpu *gpu, const TiledGemm *gemm) {
     Format format = gemm->weights.format;
     if (is_general(format))
-        launch_tiled<GeneralStage>(gpu, *gemm);
+        launch_tiled<GeneralStage<1>>(gpu, *gemm);
     else if (format_is_int4(format))
         launch_tiled<Int4Stage<2>, Int4Stage<8>, Int4Stage<12>>(gpu, *gemm);
     else if (format == FORMAT_Q4_K)

@@ -1,6 +1,6 @@
 /* What comes before and after a GEMM: preparing its input, expanding its weights for cuBLASLt,
- * and finishing its sums. */
-#include "gpu/kernels/inputs.cuh"
+ * and finishing cuBLASLt's sums. */
+#include "gpu/kernels/finish.cuh"
 
 namespace {
 
@@ -36,33 +36,7 @@ template <Coding CODING> __global__ void expand(ExpandArgs args) {
     }
 }
 
-/* Readers of sums. y[i] receives four rows from row + i * GATE_GROUP. */
-
-struct DecodeSums : Sums {
-    template <int COUNT> DEVICE void read(int token, int row, float4 (&y)[COUNT]) const {
-        unsigned unit = (unsigned)row / MATRIX_BAND * shares.per_band, each = shares.per_block;
-        int parts = (unit % each + shares.per_band - 1) / each + 1;
-        const float *part = (const float *)values + token * stride + row;
-#pragma unroll
-        for (int i = 0; i < COUNT; i++)
-            y[i] = {0, 0, 0, 0};
-        /* In the order of the blocks, with several loads under way. */
-        constexpr int AT_ONCE = 4 / COUNT;
-        for (; parts > 0; parts -= AT_ONCE) {
-            float4 terms[AT_ONCE][COUNT] = {};
-#pragma unroll
-            for (int p = 0; p < AT_ONCE; p++, part += tokens * stride)
-#pragma unroll
-                for (int i = 0; i < COUNT; i++)
-                    if (p < parts)
-                        terms[p][i] = as<float4>(part + i * GATE_GROUP);
-#pragma unroll
-            for (int j = 0; j < AT_ONCE * COUNT; j++)
-                y[j % COUNT] = y[j % COUNT] + terms[j / COUNT][j % COUNT];
-        }
-    }
-};
-
+/* A reader, as finish.cuh has them. */
 template <Format FORMAT> struct LibrarySums : Sums {
     DEVICE float4 load(size_t at) const {
         if constexpr (FORMAT == FORMAT_F32)
@@ -88,54 +62,12 @@ template <Format FORMAT> struct LibrarySums : Sums {
     }
 };
 
-/* The operation's result. */
-template <class Reader> struct Finished {
-    Reader sums;
-    LinearMode mode;
-    Glu glu;
-    const float *bias;
-    float *output;
-    int width;
-    float scale;
-    bool keeps; /* it stores the result of LINEAR_ADD itself */
-
-    DEVICE float4 operator()(int token, int column) const {
-        float *own = output + (size_t)token * width + column;
-        auto four = [&](const float *from) {
-            return load_four(from, width - column, width % FOUR == 0);
-        };
-        float4 halves[2], y[1]; /* gate and up, or what y is added to and y */
-        if (mode == LINEAR_SWIGLU) {
-            sums.read(token, gate_row(column), halves);
-        } else {
-            halves[0] = mode != LINEAR_STORE ? four(own) : float4{};
-            if (bias)
-                halves[0] = halves[0] + four(bias + column);
-            sums.read(token, column, y);
-            halves[1] = y[0];
-        }
-        if (mode == LINEAR_SWIGLU || mode == LINEAR_GATED)
-            return glu_of(glu, halves[0], halves[1]);
-        float4 result = halves[0] + halves[1] * scale;
-        if (keeps)
-            as<float4>(own) = result;
-        return result;
-    }
-};
-
 template <class Reader>
 void finish(Gpu *gpu, const LinearOp &op, const Sums &sums, const Input *next) {
-    int fold = op.mode == LINEAR_SWIGLU ? 2 : 1, width = linear_width(&op);
+    int fold = op.mode == LINEAR_SWIGLU ? 2 : 1;
     int first = sums.first_row / fold, end = (sums.first_row + sums.rows) / fold;
     using Source = Finished<Reader>;
-    Source source = {{sums},
-                     op.mode,
-                     op.glu,
-                     op.bias,
-                     op.output,
-                     width,
-                     scale_or_one(op.scale),
-                     next && op.mode == LINEAR_ADD};
+    Source source = {{sums}, epilogue_of(&op), next && op.mode == LINEAR_ADD};
     if (next)
         launch_prepare<Source>(gpu, "linear: finish and prepare", {source, *next, first, end});
     else
@@ -163,9 +95,7 @@ void launch_expand(Gpu *gpu, const Weights *weights, int first_row, int rows, ui
 }
 
 void launch_finish(Gpu *gpu, const LinearOp *op, const Sums *sums, const Input *next) {
-    if (sums->shares.blocks)
-        finish<DecodeSums>(gpu, *op, *sums, next);
-    else if (sums->format == FORMAT_F32)
+    if (sums->format == FORMAT_F32)
         finish<LibrarySums<FORMAT_F32>>(gpu, *op, *sums, next);
     else
         finish<LibrarySums<FORMAT_BF16>>(gpu, *op, *sums, next);

@@ -99,7 +99,7 @@ DEVICE void finish_item(const TiledGemm &args, const Item &item, const BandSums<
                         Turn &turn) {
     const Epilogue &to = args.epilogue;
     bool folds = to.mode == LINEAR_SWIGLU, gates = folds || to.mode == LINEAR_GATED;
-    bool reads = !folds && to.mode != LINEAR_STORE; /* never in a mixture */
+    bool reads = to.mode == LINEAR_ADD || to.mode == LINEAR_GATED; /* never in a mixture */
     int own = threadIdx.x % (MATRIX_BAND >> folds), row = folds ? gate_row(own) : own;
     int column = (item.band * MATRIX_BAND >> folds) + own;
     float bias = to.bias && column < to.width ? to.bias[column] : 0;
@@ -116,8 +116,9 @@ DEVICE void finish_item(const TiledGemm &args, const Item &item, const BandSums<
         for (int token = folds * threadIdx.x / (THREADS / 2); token < tokens; token += 1 + folds) {
             float first = folds ? turn.sums[token][row] : reads ? turn.old[token][row] : 0;
             float y = turn.sums[token][row + folds * GATE_GROUP];
+            y = gates ? glu_of(to.glu, first, y) : first + bias + y * to.scale;
             to.output[(size_t)item.row(args.output_rows, done + token) * to.stride + column] =
-                gates ? glu_of(to.glu, first, y) : first + bias + y * to.scale;
+                mode_is_gelu(to.mode) ? gelu_of(to.mode, y) : y;
         }
     }
 }
@@ -129,8 +130,8 @@ __global__ void __launch_bounds__(THREADS, 2) tiled_gemm(const __grid_constant__
     int per_band = S::per_band(args.weights);
     if ((int)blockIdx.x >= items)
         return;
-    Stream<S, ItemCursor> stream = {{(int)blockIdx.x, items, per_band}};
-    stream.start(args);
+    Stream<ItemCursor> stream = {{(int)blockIdx.x, items, per_band}};
+    stream.start<S>(args);
 #pragma unroll 1
     for (int index = blockIdx.x; index < items; index += gridDim.x) {
         Item item = Item::at(args, index);
@@ -138,10 +139,10 @@ __global__ void __launch_bounds__(THREADS, 2) tiled_gemm(const __grid_constant__
         BandSums<S::TILES> product(args.weights, item.stack_band);
 #pragma unroll 1
         for (int stage = 0; stage < per_band; stage++)
-            stream.take(args).multiply(args.weights, stage, product.sums, tiles);
+            stream.take<S>(args).multiply(args.weights, stage, product.sums, tiles);
         if constexpr (S::TILES > TURN_TILES) {
-            finish_item(args, item, product, stream.template borrow<Turn>(args));
-            stream.give_back(args);
+            finish_item(args, item, product, stream.borrow<S, Turn>(args));
+            stream.give_back<S>(args);
         } else { /* only a mixture's, which needs no more */
             product.store(
                 args.input, item.count, [&](int token) { return item.row(args.input_rows, token); },

@@ -57,6 +57,7 @@ typedef enum {
     SCRATCH_PREPARED, /* two GEMMs' inputs, which outlive an operation */
     SCRATCH_PREPARED_NEXT,
     SCRATCH_TABLES,
+    SCRATCH_ARRIVALS, /* the decode GEMM's counters, which outlive it */
     SCRATCH_COUNT
 } Scratch;
 

@@ -3,8 +3,7 @@
 .PHONY: check-disassembly
 
 # The control: plain sm_110 has no FP4 conversion, so the check must refuse its GEMMs.
-CONTROL_CUBINS := $(patsubst %.cu,$(BUILD)/obj/%.sm_110.cubin,\
-	$(shell grep -l '\<gemm<' $(GPU_KERNEL_SOURCES)))
+CONTROL_CUBINS := $(BUILD)/obj/gpu/kernels/linear.sm_110.cubin
 KERNEL_OBJECTS := $(GPU_KERNEL_SOURCES:%.cu=$(BUILD)/obj/%.o)
 
 $(BUILD)/obj/%.sm_110.cubin: %.cu $(BUILD)/obj/%.o

@@ -28,7 +28,8 @@ $(COUNT_TRAFFIC): $(BUILD)/obj/tests/traffic/main.o $(METERED_OBJECTS) $(UNMETER
 
 # census: the plain emulator, with a count of what these functions are asked to launch.
 CENSUS := $(BUILD)/tests/census
-COUNTED := gpu_launch blas_multiply launch_expand launch_decode_gemm launch_tiled_gemm
+COUNTED := gpu_launch blas_multiply launch_finish launch_split launch_expand launch_decode_gemms \
+	launch_tiled_gemm paths_for
 
 $(CENSUS): $(BUILD)/obj/tests/traffic/census.o $(SIMT_OBJECTS) $(SHARED)
 	@mkdir -p $(@D)

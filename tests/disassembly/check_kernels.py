@@ -17,7 +17,7 @@ MOST_PER_TUNED_WEIGHT = 5.5  # in INT4, Q4_K, Q5_K and Q6_K; a Thor has time for
 GATHERING = 1  # more in a tiled GEMM, which finds its next item and tokens in that loop
 LARGE_TILE = 2  # more again for 96 tokens, whose products leave time for 12
 BOTH_STREAMS = 0.5  # where the loop has TMA's copies and cp.async's, though only one kind runs
-GEMMS = ("gemm", "portable", "decode::tuned_gemm", "decode::general_gemm", "decode::tiled_gemm")
+GEMMS = ("decode::decode_gemm", "decode::tiled_gemm")
 ON_TENSOR_CORES = ("attention::flash", "encoder_flash", "delta::prepare", "delta::recur", *GEMMS)
 NO_CONVERSION = "no hardware FP4 conversion"
 
@@ -70,8 +70,8 @@ def is_brief(loop):
 def assess_gemm(code, conversion=CONVERSION, most=MOST_PER_WEIGHT):
     """Gives instructions for each weight in the inner loop, or None, and what is wrong, or None.
 
-    That loop is the smallest that loads, converts and multiplies. Each of its instructions counts
-    once, taken or not, so a loop within it must convert too or the count would be too low.
+    That loop is the smallest that loads, converts and multiplies. A kernel for several formats has
+    one for each, and the worst counts.
     """
     loops = [loop for loop in loops_in(code) if not is_brief(loop)]
     for pattern, lack in (
@@ -82,11 +82,13 @@ def assess_gemm(code, conversion=CONVERSION, most=MOST_PER_WEIGHT):
         loops = [loop for loop in loops if count(loop, pattern)]
         if not loops:
             return None, f"{lack} in the inner loop"
-    loop = min(loops, key=len)
-    is_counted = all(count(inner, conversion) or is_brief(inner) for inner in loops_in(loop))
-    if count(loop, r"CALL") or not is_counted:
+    innermost = [a for a in loops if not any(set(b) < set(a) for b in loops)]
+    # Each instruction counts once, taken or not, so a loop within must convert too.
+    within = [inner for loop in innermost for inner in loops_in(loop)]
+    is_counted = all(count(inner, conversion) or is_brief(inner) for inner in within)
+    if any(count(loop, r"CALL") for loop in innermost) or not is_counted:
         return None, "the inner loop has a call or a loop of unknown length"
-    cost = len(loop) / (2 * count(loop, conversion))
+    cost = max(len(loop) / (2 * count(loop, conversion)) for loop in innermost)
     return cost, None if cost < most else f"{cost:.2f} instructions for each weight"
 
 
@@ -140,8 +142,7 @@ def nvfp4_gemms(kernels):
     codings = re.findall(
         r"^\s+CODING_(\w+),", (ROOT / "gpu/kernels/weights.h").read_text(), re.MULTILINE
     )
-    coding = rf"<\(Coding\){codings.index('NVFP4')},"
-    return named(kernels, rf"^gemm{coding}|tiled_gemm<decode::Stage{coding}.*true")
+    return named(kernels, rf"Stage<\(Coding\){codings.index('NVFP4')},[^>]*true")
 
 
 def tuned_gemms(kernels):

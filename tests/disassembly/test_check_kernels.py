@@ -21,6 +21,12 @@ def test_the_cost_is_the_loop_over_its_weights():
     assert assess([LOAD, CONVERT, CONVERT, MULTIPLY, ADD]) == (1.5, None)
 
 
+def test_the_worst_of_several_formats_counts():
+    first = [LOAD, CONVERT, CONVERT, MULTIPLY, "@P2 BRA 0x20"]
+    second = [LOAD, CONVERT, MULTIPLY, ADD, "@P2 BRA 0x70"]
+    assert assess([ADD, *first, *second, *[ADD] * 20]) == (2.5, None)
+
+
 def test_a_wait_for_tma_counts_once():
     wait = ["SYNCS.PHASECHK.TRANS64.TRYWAIT P0, [UR4], R2", "@!P0 BRA 0x20"]
     assert assess([LOAD, *wait, CONVERT, CONVERT, MULTIPLY, ADD]) == (2, None)

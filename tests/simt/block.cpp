@@ -200,6 +200,17 @@ void __syncthreads(int line) {
     stop_at({Reason::BARRIER, line, nullptr});
 }
 
+int __syncthreads_or(int predicate, int line) {
+    static bool any;
+    any |= predicate != 0;
+    __syncthreads(line);
+    predicate = any;
+    __syncthreads(line);
+    any = false;
+    __syncthreads(line);
+    return predicate;
+}
+
 int __any_sync(unsigned lanes, int predicate, int line) {
     SIMT_EXPECT(lanes == ~0u, "only votes of the whole warp are emulated");
     WarpInstruction vote = [](void *const(&votes)[LANES]) {

@@ -1,12 +1,14 @@
-/* census 27b|4b w4a4|w4a16|q4_k_m
+/* census 27b|4b w4a4|w4a16|q4_k_m|q3_k
  *
  * What a turn of the replay launches, on an emulated device that runs nothing. Prints a line for
- * its prefill and one for a verification pass, with:
+ * its prefill, one for each other path that start-up timing or tuning may give a prefill's 16-bit
+ * activations (`expanded`, `terms`), and one for a verification pass, with:
  *
  *   launches      of kernels and of cuBLASLt
  *   weights       the bytes of the model's that a pass must read
  *   moved         those that the GEMMs read, and that are expanded and written for them
- *   activations   the bytes of the GEMMs' inputs and results, each written once and read once
+ *   activations   the bytes of the GEMMs' inputs, sums and FP32 results, each written once and
+ *                 read once, as if no cache held any
  *
  * The bytes follow from each launch's arguments. count-traffic meters the same kernels at work. */
 #include <string.h>
@@ -14,7 +16,7 @@
 #include "base/version.h"
 #include "engine/prefiller.h"
 #include "engine/sizes.h"
-#include "gpu/kernels/kernels.h"
+#include "gpu/paths.h"
 #include "gpu/runtime/blas.h"
 #include "model/batcher.h"
 #include "model/forward.h"
@@ -39,8 +41,8 @@ static double bytes_of(Format format, double rows, int columns) {
     return rows * (double)traffic_of_weight((Weight){format, 1, .columns = columns});
 }
 
-static void count_activations(int tokens, Format input, int columns, Format result, int width) {
-    tally.activations += 2 * (bytes_of(input, tokens, columns) + bytes_of(result, tokens, width));
+static void count_activations(int tokens, Format format, int width) {
+    tally.activations += 2 * bytes_of(format, tokens, width);
 }
 
 WRAP(void, gpu_launch, Gpu *gpu, const Launch *launch, const void *kernel, void *argument) {
@@ -48,12 +50,29 @@ WRAP(void, gpu_launch, Gpu *gpu, const Launch *launch, const void *kernel, void 
     gpu_launch_itself(gpu, launch, kernel, argument);
 }
 
+static Matmul last_matmul;
+
 WRAP(bool, blas_multiply, Blas *blas, const Matmul *matmul) {
     tally.launches++;
     tally.moved += bytes_of(matmul->format, matmul->rows, matmul->columns);
-    count_activations(matmul->tokens, matmul->format, matmul->columns, matmul->sum_format,
-                      matmul->rows);
+    count_activations(matmul->tokens, matmul->sum_format, matmul->rows);
+    last_matmul = *matmul;
     return blas_multiply_itself(blas, matmul);
+}
+
+/* Slices share an input, and a result that only the next GEMM takes is that GEMM's input. */
+WRAP(void, launch_finish, Gpu *gpu, const LinearOp *op, const Sums *sums, const Input *next) {
+    if (sums->first_row == 0) {
+        count_activations(last_matmul.tokens, last_matmul.format, last_matmul.columns);
+        if (!next || op->mode == LINEAR_ADD)
+            count_activations(op->rows, FORMAT_F32, linear_width(op));
+    }
+    launch_finish_itself(gpu, op, sums, next);
+}
+
+WRAP(void, launch_split, Gpu *gpu, const Weights *wide, const Weights *terms) {
+    count_activations(wide->rows, FORMAT_F16, wide->columns);
+    launch_split_itself(gpu, wide, terms);
 }
 
 WRAP(void, launch_expand, Gpu *gpu, const Weights *weights, int first, int rows, uint16_t *to) {
@@ -62,18 +81,15 @@ WRAP(void, launch_expand, Gpu *gpu, const Weights *weights, int first, int rows,
     launch_expand_itself(gpu, weights, first, rows, to);
 }
 
-static void count_decode_gemm(const DecodeGemm *gemm) {
-    const Weights *weights = &gemm->weights;
-    tally.moved += bytes_of(weights->format, weights->rows, weights->columns);
-    count_activations(gemm->sums.tokens, FORMAT_F16, weights->columns, FORMAT_F32, weights->rows);
-}
-
-WRAP(void, launch_decode_gemm, Gpu *gpu, const DecodeGemm *own, const DecodeGemm *sibling,
-     bool native) {
-    count_decode_gemm(own);
-    if (sibling)
-        count_decode_gemm(sibling);
-    launch_decode_gemm_itself(gpu, own, sibling, native);
+WRAP(void, launch_decode_gemms, Gpu *gpu, const DecodeLaunch *gemms, GemmGroup group) {
+    const Weights *input = &gemms->gemms->input;
+    count_activations(input->rows, FORMAT_F16, input->columns);
+    for (int i = 0; i < gemms->count; i++) {
+        const Weights *weights = &gemms->gemms[i].weights;
+        tally.moved += bytes_of(weights->format, weights->rows, weights->columns);
+        count_activations(input->rows, FORMAT_F32, weights->rows);
+    }
+    launch_decode_gemms_itself(gpu, gemms, group);
 }
 
 /* The blocks take a round of items at once, and share a band only within the round. */
@@ -83,8 +99,19 @@ WRAP(void, launch_tiled_gemm, Gpu *gpu, const TiledGemm *gemm, bool native) {
         int rounds = (first + tiles - 1) / blocks - first / blocks + 1;
         tally.moved += rounds * bytes_of(gemm->weights.format, MATRIX_BAND, columns);
     }
-    count_activations(gemm->tokens, FORMAT_F16, columns, FORMAT_F32, gemm->epilogue.width);
+    count_activations(gemm->tokens, FORMAT_F16, columns);
+    count_activations(gemm->tokens, FORMAT_F32, gemm->epilogue.width);
     launch_tiled_gemm_itself(gpu, gemm, native);
+}
+
+/* What a race at start-up would have found. */
+static Shortcuts winners;
+
+WRAP(Shortcuts, paths_for, Gpu *gpu, const Matrix *matrix) {
+    Shortcuts taken = paths_for_itself(gpu, matrix);
+    taken.expands |= winners.expands;
+    taken.in_terms |= winners.in_terms && matrix->format == FORMAT_NVFP4;
+    return taken;
 }
 
 static bool report(const char *name, const Model *model, Error *error) {
@@ -109,16 +136,15 @@ static bool choose_shape(const char *name, ModelConfig *config, Error *error) {
     return true;
 }
 
-/* Q4_K, with Q6_K for the head and in about half of the layers for the down projection and the
+/* `most`, with Q6_K for the head and in about half of the layers for the down projection and the
  * values. Those then part from the rest of their projection: attention's queries and keys, or
  * DeltaNet's z. No weight is read, so the pool's layout may stay. */
-static void mix_k_quants(ModelPlan *plan) {
+static void mix_k_quants(ModelPlan *plan, Format most) {
     int layers = plan->config.layers;
     for (int i = 0; i < plan->layer_count; i++) {
         LayerPlan *layer = &plan->layers[i];
         Weight *in = layer->qkv_proj;
-        in->format = layer->o_proj.format = layer->mlp_in->format = layer->mlp_out.format =
-            FORMAT_Q4_K;
+        in->format = layer->o_proj.format = layer->mlp_in->format = layer->mlp_out.format = most;
         if (i >= layers / 8 && i < layers / 8 * 7 && (i - layers / 8) % 3 != 2)
             continue;
         in[1] = in[0];
@@ -134,14 +160,15 @@ static void mix_k_quants(ModelPlan *plan) {
 
 static Lease lease = {.partial_page = -1, .source_slot = NO_SLOT};
 
-static bool prefill(const Model *model, const Options *options, Error *error) {
+static bool prefill(const char *name, Shortcuts won, const Model *model, const Options *options,
+                    Error *error) {
+    winners = won;
     static int32_t ids[CONTEXT];
     Prefiller *prefiller =
         prefiller_new(model, prefill_chunk_rows(options, &model->plan, model->backend), error);
     Prompt prompt = {&lease, ids, CONTEXT, .computed = CONTEXT - NEW_TOKENS};
     memset(&tally, 0, sizeof tally);
-    bool ok =
-        prefiller && prefiller_step(prefiller, &prompt, error) && report("prefill", model, error);
+    bool ok = prefiller && prefiller_step(prefiller, &prompt, error) && report(name, model, error);
     prefiller_free(prefiller);
     return ok;
 }
@@ -171,9 +198,11 @@ static bool verify(const Model *model, Error *error) {
 }
 
 static bool run(Model *model, const char *shape, const char *weights, Error *error) {
-    bool narrows = strcmp(weights, "w4a4") == 0, is_gguf = strcmp(weights, "q4_k_m") == 0;
+    bool narrows = strcmp(weights, "w4a4") == 0, is_q3 = strcmp(weights, "q3_k") == 0;
+    bool is_gguf = is_q3 || strcmp(weights, "q4_k_m") == 0;
     if (!narrows && !is_gguf && strcmp(weights, "w4a16") != 0)
-        return error_set(error, "the weights must be w4a4, w4a16 or q4_k_m, not '%s'", weights);
+        return error_set(error, "the weights must be w4a4, w4a16, q4_k_m or q3_k, not '%s'",
+                         weights);
     Options options = {.quant = QUANT_NVFP4,
                        .activations = narrows ? ACTIVATIONS_NARROW : ACTIVATIONS_F16,
                        .cuda_graphs = SWITCH_OFF};
@@ -186,8 +215,15 @@ static bool run(Model *model, const char *shape, const char *weights, Error *err
     model->plan = checkpoint->plan;
     checkpoint_close(checkpoint);
     if (is_gguf)
-        mix_k_quants(&model->plan);
-    return model_create_pools(model, 1, 1, error) && prefill(model, &options, error) &&
+        mix_k_quants(&model->plan, is_q3 ? FORMAT_Q3_K : FORMAT_Q4_K);
+    bool has_nvfp4 = has_tensor_cores_for(gpu_of(model->backend), FORMAT_NVFP4);
+    bool may_expand = !narrows || !has_nvfp4, may_split = !narrows && !is_gguf && has_nvfp4;
+    return model_create_pools(model, 1, 1, error) &&
+           prefill("prefill", (Shortcuts){0}, model, &options, error) &&
+           (!may_expand ||
+            prefill("expanded", (Shortcuts){.expands = true}, model, &options, error)) &&
+           (!may_split ||
+            prefill("terms", (Shortcuts){.in_terms = true}, model, &options, error)) &&
            verify(model, error);
 }
 

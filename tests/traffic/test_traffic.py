@@ -79,7 +79,7 @@ def test_the_tiles_of_a_prefill_read_their_band_side_by_side(build):
         assert (by_blocks, by_neighbours) == (tiles * on_device, on_device), name
 
 
-@pytest.mark.parametrize("weights", ["w4a4", "w4a16", "q4_k_m"])
+@pytest.mark.parametrize("weights", ["w4a4", "w4a16", "q4_k_m", "q3_k"])
 @pytest.mark.parametrize(("board", "model"), [("thor", "27b"), ("orin", "27b"), ("nano", "4b")])
 def test_the_census(build, board, model, weights):
     census = table_of(build / "tests/census", model, weights, device=f"dry-{board}")
@@ -88,5 +88,13 @@ def test_the_census(build, board, model, weights):
     assert 4 * layers < launches <= 1200
     assert 0.85 * least <= moved <= 1.5 * least  # it needs no head
     launches, least, moved, _ = census["verify"]
-    assert 4 * layers < launches <= (13 if weights == "q4_k_m" else 11) * layers
+    assert 4 * layers < launches <= 500 * layers / 64
     assert 0.99 * least <= moved <= least
+
+
+def test_the_census_counts_the_paths_that_timing_may_choose(build):
+    census = table_of(build / "tests/census", "27b", "w4a16", device="dry-thor")
+    tiled, expanded, terms = (census[path] for path in ("prefill", "expanded", "terms"))
+    assert tiled[0] < terms[0] <= 1900 and terms[2] == tiled[2]
+    assert expanded[2] > 7 * tiled[2]  # each weight is also written and read as F16
+    assert tiled[3] < expanded[3] < terms[3]

@@ -272,6 +272,7 @@ typedef struct {
     int rows, hidden, inner;
     float rise; /* of the inner layer's later columns, which then outgrow the scale so far */
     bool narrow;
+    float gain; /* of the norm, or 0. The residual and the inner layer grow as its square. */
 } ChainShape;
 
 enum { CHAIN_GEMMS = 4, PROJECTED = 136, CHAIN_GATES = 24 };
@@ -312,10 +313,11 @@ static void observe_distance(Harness *harness, const float *a, const float *b, s
 static void chain(Harness *harness, const void *argument) {
     const ChainShape *shape = argument;
     int rows = shape->rows, hidden = shape->hidden, inner = shape->inner;
-    const float *start = harness_random(harness, (size_t)rows * hidden, -1, 1);
+    float gain = scale_or_one(shape->gain), size = gain * gain;
+    const float *start = harness_random(harness, (size_t)rows * hidden, -size, size);
     float *residual = harness_allocate(harness, sizeof(float) * rows * hidden);
     float *between = harness_allocate(harness, sizeof(float) * rows * inner);
-    const float *norm = harness_random(harness, hidden, 0.5f, 1.5f);
+    const float *norm = harness_random(harness, hidden, 0.5f * gain, 1.5f * gain);
     LinearOp ops[CHAIN_GEMMS] = {
         {.input = residual, .norm = norm, .output = between, .mode = LINEAR_SWIGLU},
         {.input = between, .output = residual, .mode = LINEAR_ADD},
@@ -327,7 +329,7 @@ static void chain(Harness *harness, const void *argument) {
     ops[3].matrix = harness_matrix(harness, shape->sibling_format, CHAIN_GATES, hidden, 1, 1);
     for (LinearOp *op = ops; op < ops + CHAIN_GEMMS; op++) {
         op->rows = rows;
-        op->epsilon = 1e-5f;
+        op->epsilon = 1e-5f * size * size;
         op->output =
             op->output ? op->output : harness_allocate(harness, output_count(op) * sizeof(float));
     }
@@ -349,15 +351,20 @@ static void chain(Harness *harness, const void *argument) {
 
 static void check_chains(Suite *suite) {
     static const ChainShape shapes[] = {
-        {FORMAT_NVFP4, FORMAT_BF16, 16, 288, 544, 1, false},
-        {FORMAT_NVFP4, FORMAT_BF16, 29, 544, 32, 1, false},
-        {FORMAT_NVFP4, FORMAT_BF16, 43, 64, 32, 1, false},
-        {FORMAT_NVFP4, FORMAT_BF16, 2, 32, 18592, 4, false}, /* wider than shared memory holds */
-        {FORMAT_NVFP4, FORMAT_BF16, 70, 96, 864, 4, false},
-        {FORMAT_NVFP4, FORMAT_FP8, 131, 64, 544, 1, false},
-        {FORMAT_FP8, FORMAT_FP8, 67, 96, 864, 4, false},
-        {FORMAT_Q8, FORMAT_BF16, 37, 160, 96, 1, false},
-        {FORMAT_BF16, FORMAT_BF16, 66, 96, 864, 4, false}};
+        {FORMAT_NVFP4, FORMAT_BF16, 16, 288, 544, 1, false, 0},
+        {FORMAT_NVFP4, FORMAT_BF16, 29, 544, 32, 1, false, 0},
+        {FORMAT_NVFP4, FORMAT_BF16, 43, 64, 32, 1, false, 0},
+        {FORMAT_NVFP4, FORMAT_BF16, 2, 32, 18592, 4, false, 0}, /* wider than shared memory holds */
+        {FORMAT_NVFP4, FORMAT_BF16, 70, 96, 864, 4, false, 0},
+        {FORMAT_NVFP4, FORMAT_FP8, 131, 64, 544, 1, false, 0},
+        {FORMAT_FP8, FORMAT_FP8, 67, 96, 864, 4, false, 0},
+        {FORMAT_Q8, FORMAT_BF16, 37, 160, 96, 1, false, 0},
+        {FORMAT_BF16, FORMAT_BF16, 66, 96, 864, 4, false, 0},
+        {FORMAT_Q4_K, FORMAT_Q6_K, 17, 768, 256, 1, false, 0},   /* blocks share its bands */
+        {FORMAT_Q3_K, FORMAT_BF16, 35, 256, 256, 1, false, 0},   /* in two launches */
+        {FORMAT_BF16, FORMAT_Q8, 5, 288, 2080, 1, false, 1e-3f}, /* too small for F16 */
+        {FORMAT_BF16, FORMAT_FP8, 19, 160, 96, 1, false, 150}    /* some tokens are too large */
+    };
     for (size_t i = 0; i < COUNT_OF(shapes); i++) {
         ChainShape shape = shapes[i];
         shape.narrow = narrows_inputs(suite, shape.format, PROJECTED, shape.hidden, shape.rows);
@@ -542,8 +549,7 @@ static void check_gelu(Suite *suite) {
         test.narrow = narrows_inputs(suite, format, 96, 64, test.shape.rows);
         suite_check(suite, gemm_case, &test, "gelu %s rows=%d", format_name(format),
                     test.shape.rows);
-        for (LinearMode mode = LINEAR_GELU; suite->backend->is_host && mode <= LINEAR_GELU_TANH;
-             mode++)
+        for (LinearMode mode = LINEAR_GELU; mode <= LINEAR_GELU_TANH; mode++)
             check_linear(suite, (GemmShape){format, mode, test.shape.rows, 75, 96, false, i != 3,
                                             INPUT_EXACT});
     }

@@ -31,6 +31,7 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 /* Threads that meet must do so at the same line. */
 void __syncthreads(int line = __builtin_LINE());
+int __syncthreads_or(int predicate, int line = __builtin_LINE());
 void __syncwarp(int line = __builtin_LINE());
 int __any_sync(unsigned lanes, int predicate, int line = __builtin_LINE());
 
@@ -68,6 +69,14 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
 inline int atomicAdd(int *counter, int step) {
     return (*counter += step) - step;
 }
+
+inline unsigned atomicInc(unsigned *counter, unsigned most) {
+    unsigned old = *counter;
+    *counter = old >= most ? 0 : old + 1;
+    return old;
+}
+
+inline void __threadfence() {}
 
 inline int __clzll(long long bits) {
     return bits ? __builtin_clzll(bits) : 64;
