@@ -32,9 +32,13 @@ void cpu_gather(Cpu *cpu, const GatherOp *op) {
     cpu_for_rows(cpu, op->rows, MAX(terms, 1) * op->width, gather_row, &(SimpleJob){cpu, op});
 }
 
-/* A task is some queries of one head. It prepares the head's keys and values for itself, which
- * costs little beside so many queries. */
-enum { TASK_QUERIES = 384 };
+/* A task is some queries of one head. It prepares the head's keys and values for itself, so a
+ * sequence is cut up only as far as the threads need. */
+static int task_queries(const Cpu *cpu, const EncoderAttentionOp *op) {
+    enum { TASKS_PER_THREAD = 4, UNIT = 128 };
+    int parts = CEIL_DIV(TASKS_PER_THREAD * threads_count(cpu->threads), op->heads);
+    return ROUND_UP(encoder_queries(op) / parts + 1, UNIT);
+}
 
 typedef struct {
     int sequence, first, end; /* rows of the operation */
@@ -65,13 +69,12 @@ static void attend_run(void *context, int task, int thread) {
 }
 
 void cpu_encoder_attention(Cpu *cpu, const EncoderAttentionOp *op) {
-    int count = 0;
-    QueryRun *runs =
-        scratch_reserve(&cpu->tasks, (op->sequences + op->rows / TASK_QUERIES) * sizeof *runs);
+    int count = 0, most = task_queries(cpu, op);
+    QueryRun *runs = scratch_reserve(&cpu->tasks, (op->sequences + op->rows / most) * sizeof *runs);
     for (int s = 0; s < op->sequences; s++) {
         int end = MIN(op->starts[s + 1], op->first_query + encoder_queries(op));
-        for (int row = MAX(op->starts[s], op->first_query); row < end; row += TASK_QUERIES)
-            runs[count++] = (QueryRun){s, row, MIN(row + TASK_QUERIES, end)};
+        for (int row = MAX(op->starts[s], op->first_query); row < end; row += most)
+            runs[count++] = (QueryRun){s, row, MIN(row + most, end)};
     }
     threads_run(cpu->threads, count * op->heads, attend_run, &(AttentionJob){cpu, op, runs});
 }

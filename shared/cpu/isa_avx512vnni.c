@@ -47,6 +47,7 @@ INLINE float widen_to_pairs(const uint8_t *piece, const uint8_t *next, int expon
 }
 
 #define HAS_SHORT_ATTENTION
+#define HAS_TILE_PAIRS
 #include "cpu/kernels/nvfp4_dots.h"
 
 #include "cpu/kernels/all.h"

@@ -119,6 +119,25 @@ static int count_streams(const TileSet *set, size_t rows) {
     return rows == 1 || products <= 2 * set->tile_bytes ? STREAMS : 1;
 }
 
+enum { LEAST_PAIRED_ROWS = 8 }; /* with fewer, memory sets the pace */
+
+/* False if the kernels would rather take the tiles one by one. */
+static bool multiply_pairs(const Kernels *kernels, const LinearOp *op, TileSet set,
+                           const void *group, int first_pair, int end_pair) {
+    alignas(64) TileSums sums[3];
+    for (int tile = 2 * first_pair; tile < 2 * end_pair; tile += 2) {
+        const uint8_t *weights = (uint8_t *)op->matrix.data + tile * set.tile_bytes;
+        set.streams[0] = (TileStream){weights, weights + 2 * set.tile_bytes, group, op->rows};
+        prefetch_outputs(op, tile);
+        prefetch_outputs(op, tile + 1);
+        if (!kernels->matmul_pair(&set, sums + 1))
+            return false;
+        finish_tile(kernels, op, tile, sums[1], sums[0]);
+        finish_tile(kernels, op, tile + 1, sums[2], sums[1]);
+    }
+    return true;
+}
+
 /* Each stream has a run of the pairs. The longer runs come first. */
 void cpu_multiply(const Kernels *kernels, const LinearOp *op, const void *group, int first_pair,
                   int end_pair) {
@@ -126,6 +145,9 @@ void cpu_multiply(const Kernels *kernels, const LinearOp *op, const void *group,
     TileSet set = {matrix->format, matrix->columns / BLOCK_COLUMNS,
                    .tile_bytes = cpu_tile_bytes(matrix->format, matrix->columns)};
     int pairs = end_pair - first_pair, streams = count_streams(&set, op->rows);
+    if (op->rows >= LEAST_PAIRED_ROWS && kernels->matmul_pair &&
+        multiply_pairs(kernels, op, set, group, first_pair, end_pair))
+        return;
     int shortest = pairs / streams, longer = pairs % streams;
     alignas(64) TileSums sums[2][STREAMS];
     for (int i = 0; i < 2 * CEIL_DIV(pairs, streams); i++) {

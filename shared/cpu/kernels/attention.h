@@ -70,8 +70,7 @@ enum {
 
 INLINE void round_row(const float *x, ShortRow *out) {
     Floats largest = {0};
-    UNROLL for (int i = 0; i < PIECE; i += LANES) largest =
-        larger(largest, (Floats)((Words)load(x + i) & 0x7FFFFFFF));
+    UNROLL for (int i = 0; i < PIECE; i += LANES) largest = larger(largest, magnitude(load(x + i)));
     out->scale = lane_max(largest) * (1.0f / LARGEST_ROUNDED);
     Floats inverse = splat(out->scale > 1e-37f ? 1 / out->scale : 0);
     UNROLL for (int i = 0; i < PIECE; i += 2 * LANES) {

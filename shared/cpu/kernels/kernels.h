@@ -139,10 +139,8 @@ typedef struct {
     float *output;            /* of the first query */
 } EncoderHead;
 
-enum { ENCODER_KEYS = 64 }; /* whose scores are held at once */
-
 static inline size_t encoder_scratch_bytes(const EncoderHead *head) {
-    return 2 * ROUND_UP(head->rows, ENCODER_KEYS) * head->dim * sizeof(float);
+    return 2 * ROUND_UP(head->rows, 8) * ROUND_UP(head->dim, 16) * sizeof(float);
 }
 
 /* A DeltaNet head's value columns evolve independently. Its state is stored in strips, each of
@@ -182,6 +180,9 @@ typedef struct {
     void (*quantize)(const float *x, int blocks, Format format, QuantBlock *out, int stride);
     /* sums[s][r] = stream s's tile * its row r */
     void (*matmul)(const TileSet *set, TileSums *sums);
+    /* The same for the first stream's tile and the one after it. False, or NULL, if the set has no
+     * faster way for that. */
+    bool (*matmul_pair)(const TileSet *set, TileSums *sums);
     void (*write_sums)(float (*sums)[TILE_ROWS], int rows, const TileOutput *out);
     /* totals[routed[r].row] += routed[r].weight * sums[r], where totals is [...][TILE_ROWS] */
     void (*scatter_sums)(TileSums sums, int rows, const RoutedRow *routed, float *totals);

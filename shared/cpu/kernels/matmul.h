@@ -26,36 +26,68 @@ INLINE void multiply_q8(const Q8Block *block, const QuantBlock *x, size_t rows, 
 }
 #endif
 
+/* Lane i of the result is the largest lane of x[i], or else their sum. */
+INLINE Floats fold_each(Floats x[LANES], bool takes_largest) {
+    EACH(round, __builtin_ctz(LANES)) {
+        EACH(i, LANES / 2 >> round) {
+            Floats a = even_lanes(x[2 * i], x[2 * i + 1]), b = odd_lanes(x[2 * i], x[2 * i + 1]);
+            x[i] = takes_largest ? larger(a, b) : a + b;
+        }
+    }
+    return x[0];
+}
+
+/* Of up to LANES blocks, which are rounded together so that they share the work across lanes. */
+typedef struct {
+    float scales[LANES], totals[2][LANES]; /* the sums of each half's codes */
+} BlockStats;
+
+INLINE void round_blocks(const float *x, size_t blocks, QuantBlock *out, size_t stride,
+                         BlockStats *stats) {
+    Floats largest[LANES], sums[2][LANES];
+    for (size_t b = 0; b < LANES; b++) {
+        largest[b] = sums[0][b] = sums[1][b] = splat(0);
+        if (b >= blocks)
+            continue;
+        EACH(v, BLOCK_COLUMNS / LANES)
+            largest[b] = larger(largest[b], magnitude(load(x + b * BLOCK_COLUMNS + v * LANES)));
+    }
+    Floats scales = fold_each(largest, true) / 127;
+    float inverses[LANES];
+    store(stats->scales, scales);
+    store(inverses, (Floats)((Ints)(1 / scales) & (scales > 1e-37f)));
+    for (size_t b = 0; b < blocks; b++, x += BLOCK_COLUMNS, out += stride) {
+        Floats halves[2] = {0};
+        UNROLL for (int i = 0; i < BLOCK_COLUMNS; i += LANES) {
+            Floats shifted = load(x + i) * inverses[b] + ROUNDER; /* the code is in the low bits */
+            store_low_bytes(out->codes + i, (Words)shifted);
+            halves[i / RUN_WEIGHTS] += shifted - ROUNDER;
+        }
+        sums[0][b] = halves[0], sums[1][b] = halves[1];
+    }
+    EACH(half, 2)
+        store(stats->totals[half], fold_each(sums[half], false));
+}
+
 KERNEL void quantize(const float *x, int blocks, Format format, QuantBlock *out, int stride) {
-    const Floats rounder = splat(ROUNDER);
     int bias = format == FORMAT_Q8      ? Q8_BIAS
                : format == FORMAT_NVFP4 ? NVFP4_BIAS
                                         : format_info(format)->bias;
     if (format == FORMAT_Q8)
         stride *= Q8_PARTS;
     bool has_halves = format == FORMAT_NVFP4 || format_info(format)->span == RUN_WEIGHTS;
-    for (int b = 0; b < blocks; b++, x += BLOCK_COLUMNS, out += stride) {
-        Floats largest = {0};
-        UNROLL for (int i = 0; i < BLOCK_COLUMNS; i += LANES) largest =
-            larger(largest, (Floats)((Words)load(x + i) & 0x7FFFFFFF));
-        out->scale = lane_max(largest) / 127;
-        float inverse = out->scale > 1e-37f ? 1 / out->scale : 0;
-        float totals[2];
-        UNROLL for (int half = 0; half < 2; half++) {
-            Floats sum = {0};
-            UNROLL for (int i = 16 * half; i < 16 * half + 16; i += LANES) {
-                Floats shifted = load(x + i) * inverse + rounder; /* the code is in the low bits */
-                store_low_bytes(out->codes + i, (Words)shifted);
-                sum += shifted - rounder;
-            }
-            totals[half] = lane_sum(sum);
-        }
+    BlockStats stats;
+    for (size_t b = 0; b < (size_t)blocks; b++, x += BLOCK_COLUMNS, out += stride) {
+        if (b % LANES == 0)
+            round_blocks(x, MIN(LANES, blocks - b), out, stride, &stats);
+        float first = stats.totals[0][b % LANES], second = stats.totals[1][b % LANES];
+        out->scale = stats.scales[b % LANES];
         if (bias) {
-            out->offsets[0] = -bias * (int32_t)(has_halves ? totals[0] : totals[0] + totals[1]);
-            out->offsets[1] = -bias * (int32_t)totals[1];
+            out->offsets[0] = -bias * (int32_t)(has_halves ? first : first + second);
+            out->offsets[1] = -bias * (int32_t)second;
         } else {
-            out->sums[0] = out->scale * (totals[0] + totals[1]);
-            out->sums[1] = out->scale * totals[1];
+            out->sums[0] = out->scale * (first + second);
+            out->sums[1] = out->scale * second;
         }
         if (format == FORMAT_NVFP4)
             arrange_for_nvfp4(out);
@@ -216,30 +248,29 @@ DEFINE_FLOAT_MATMUL(FP8_BLOCK, fp8_block, FP8_BLOCK / BLOCK_COLUMNS, 0)
 
 /* The block formats. A group of columns stays in registers while every row passes over it. */
 
+/* sum + a group's products, given the integer ones of each span. */
+INLINE Floats add_group(Floats sum, const BlockRun *low, const BlockRun *high, const Ints *dots,
+                        int bias, int span, const QuantBlock *x) {
+    if (!bias)
+        sum = fused(low->offset, splat(x->sums[0]), sum);
+    if (span == GROUP_WEIGHTS)
+        return fused(to_floats(dots[0]), low->scale * x->scale, sum);
+    if (!bias)
+        sum = fused(high->offset - low->offset, splat(x->sums[1]), sum);
+    Floats both = fused(to_floats(dots[1]), high->scale, to_floats(dots[0]) * low->scale);
+    return fused(both, splat(x->scale), sum);
+}
+
 INLINE void multiply_group(const BlockRun *low, const BlockRun *high, int bias, int largest,
                            int span, const QuantBlock *x, int rows, float *sums) {
     const Words w[] = {low->codes[0],  low->codes[1],  low->codes[2],  low->codes[3],
                        high->codes[0], high->codes[1], high->codes[2], high->codes[3]};
     for (int r = 0; r < rows; r++, x++, sums += TILE_ROWS) {
-        Ints first = {0}, second = {0};
-        Floats sum = load(sums);
-        if (bias) {
-            first += x->offsets[0];
-            second += x->offsets[1];
-        } else {
-            sum = fused(low->offset, splat(x->sums[0]), sum);
-            if (span == RUN_WEIGHTS)
-                sum = fused(high->offset - low->offset, splat(x->sums[1]), sum);
-        }
-        if (span == GROUP_WEIGHTS) {
-            Ints dot = dot_bytes(first, w, 2 * RUN_WORDS, largest, x->codes);
-            store(sums, fused(to_floats(dot), low->scale * x->scale, sum));
-        } else {
-            first = dot_bytes(first, w, RUN_WORDS, largest, x->codes);
-            second = dot_bytes(second, w + RUN_WORDS, RUN_WORDS, largest, x->codes + RUN_WEIGHTS);
-            Floats both = fused(to_floats(second), high->scale, to_floats(first) * low->scale);
-            store(sums, fused(both, splat(x->scale), sum));
-        }
+        Ints dots[2];
+        EACH(part, GROUP_WEIGHTS / span)
+            dots[part] = dot_bytes((bias ? x->offsets[part] : 0) + (Ints){0}, w + part * RUN_WORDS,
+                                   span / 4, largest, x->codes + part * RUN_WEIGHTS);
+        store(sums, add_group(load(sums), low, high, dots, bias, span, x));
     }
 }
 
@@ -290,17 +321,18 @@ BLOCK_FORMATS(DEFINE_BLOCK_MATMUL)
 
 /* Any format */
 
+typedef void Matmul(const TileSet *set, TileSums *sums);
+
 #define LIST_MATMUL(NAME, name, ...) [FORMAT_##NAME] = matmul_##name,
 
-static void (*const format_matmuls[FORMAT_COUNT])(const TileSet *set, TileSums *sums) = {
-    [FORMAT_F32] = matmul_f32,
-    [FORMAT_F16] = matmul_f16,
-    [FORMAT_BF16] = matmul_bf16,
-    [FORMAT_Q8] = matmul_q8,
-    [FORMAT_NVFP4] = matmul_nvfp4,
-    [FORMAT_FP8] = matmul_fp8,
-    [FORMAT_FP8_BLOCK] = matmul_fp8_block,
-    BLOCK_FORMATS(LIST_MATMUL)};
+static Matmul *const format_matmuls[FORMAT_COUNT] = {[FORMAT_F32] = matmul_f32,
+                                                     [FORMAT_F16] = matmul_f16,
+                                                     [FORMAT_BF16] = matmul_bf16,
+                                                     [FORMAT_Q8] = matmul_q8,
+                                                     [FORMAT_NVFP4] = matmul_nvfp4,
+                                                     [FORMAT_FP8] = matmul_fp8,
+                                                     [FORMAT_FP8_BLOCK] = matmul_fp8_block,
+                                                     BLOCK_FORMATS(LIST_MATMUL)};
 
 INLINE void apply_row_scales(const float *row_scales, float factor, int rows, TileSums sums) {
     for (int lane = 0; lane < TILE_ROWS; lane += LANES) {

@@ -17,11 +17,12 @@ INLINE Floats exponential(Floats x) {
     return (Floats)((Ints)(series * two_to_n) & ~underflows);
 }
 
-/* 2^x within 3e-6 relative, for x up to 0. It goes no lower than 2^-100. */
-INLINE Floats two_to_the(Floats x) {
+/* 2^(x + shift) within 3e-6 relative, for x up to 0. Below -100, x counts as that. */
+INLINE Floats two_to_the(Floats x, int shift) {
     static const float terms[] = {0.055906483f, 0.24024099f, 0.69312419f, 1};
     x = larger(x, splat(-100));
-    Floats shifted = x + ROUNDER, r = x - (shifted - ROUNDER), series = splat(0.0095828754f);
+    Floats rounder = splat(ROUNDER + (float)shift), shifted = x + rounder;
+    Floats r = x - (shifted - rounder), series = splat(0.0095828754f);
     EACH(i, COUNT_OF(terms))
         series = fused(series, r, splat(terms[i]));
     return (Floats)((Words)series + ((Words)shifted << 23));
@@ -78,10 +79,10 @@ KERNEL void gelu_row(LinearMode mode, float *values, int count) {
     EACH(j, 6)
         terms[j] = splat(forms[mode == LINEAR_GELU_TANH][j]);
     for (int i = 0; i < count; i += LANES) {
-        Floats x = load(values + i), size = (Floats)((Words)x & 0x7FFFFFFF), logarithm = terms[0];
+        Floats x = load(values + i), size = magnitude(x), logarithm = terms[0];
         EACH(j, 5)
             logarithm = fused(logarithm, size, terms[j + 1]);
-        store(values + i, fused(-size, two_to_the(logarithm), larger(x, splat(0))));
+        store(values + i, fused(-size, two_to_the(logarithm, 0), larger(x, splat(0))));
     }
 }
 

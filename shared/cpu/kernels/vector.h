@@ -53,6 +53,42 @@ INLINE Floats to_floats(Ints x) {
     return __builtin_convertvector(x, Floats);
 }
 
+INLINE Floats magnitude(Floats x) {
+    return (Floats)((Words)x & 0x7FFFFFFF);
+}
+
+/* Every other lane of a and then of b, from lane i. */
+#if LANES == 4
+#define EVERY_OTHER(i) i, (i) + 2, (i) + 4, (i) + 6
+#else
+#define EIGHT_OTHERS(i) i, (i) + 2, (i) + 4, (i) + 6, (i) + 8, (i) + 10, (i) + 12, (i) + 14
+#if LANES == 8
+#define EVERY_OTHER(i) EIGHT_OTHERS(i)
+#else
+#define EVERY_OTHER(i) EIGHT_OTHERS(i), EIGHT_OTHERS((i) + 16)
+#endif
+#endif
+
+#if defined(__clang__)
+#define even_lanes(a, b) __builtin_shufflevector(a, b, EVERY_OTHER(0))
+#define odd_lanes(a, b) __builtin_shufflevector(a, b, EVERY_OTHER(1))
+#else
+#define even_lanes(a, b) __builtin_shuffle(a, b, (Ints){EVERY_OTHER(0)})
+#define odd_lanes(a, b) __builtin_shuffle(a, b, (Ints){EVERY_OTHER(1)})
+#endif
+
+INLINE void transpose(Floats square[LANES]) {
+    EACH(round, __builtin_ctz(LANES)) {
+        Floats next[LANES];
+        EACH(i, LANES / 2) {
+            next[i] = even_lanes(square[2 * i], square[2 * i + 1]);
+            next[LANES / 2 + i] = odd_lanes(square[2 * i], square[2 * i + 1]);
+        }
+        EACH(i, LANES)
+            square[i] = next[i];
+    }
+}
+
 /* Adding this rounds a float to an integer, which the sum's low bits then hold. */
 #define ROUNDER 0x1.8p23f
 

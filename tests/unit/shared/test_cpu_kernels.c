@@ -241,3 +241,81 @@ static const Format expert_formats[] = {FORMAT_BF16,  FORMAT_FP8_BLOCK, FORMAT_Q
 TEST_EACH(a_rows_experts_give_the_same_bits_in_any_batch, COUNT_OF(expert_formats)) {
     for_each_set(check_experts_alone, expert_formats[_i]);
 }
+
+static float *noise(size_t count) {
+    Random random = {.seed = count};
+    float *values = xaligned(count * sizeof *values);
+    for (size_t i = 0; i < count; i++)
+        values[i] = random_between(&random, -1, 1);
+    return values;
+}
+
+static void check_rows_alone(Cpu *cpu, int format) {
+    enum { ROWS = GROUP_ROWS + 11, OUTPUTS = 75, COLUMNS = 768 };
+    static float together[ROWS][OUTPUTS], apart[ROWS][OUTPUTS];
+    AUTO_FREE float *input = noise((size_t)ROWS * COLUMNS);
+    LinearOp op = {noise_stack(cpu, format, OUTPUTS, COLUMNS).matrix,
+                   input,
+                   .bias = input,
+                   .output = together[0],
+                   .rows = ROWS,
+                   .mode = format % 2 ? LINEAR_GELU : 0};
+    cpu_linear(cpu, &op);
+    op.rows = 1;
+    for (int r = 0; r < ROWS; r++, op.input += COLUMNS) {
+        op.output = apart[r];
+        cpu_linear(cpu, &op);
+    }
+    ck_assert(all_finite(together[0], ROWS * OUTPUTS) && together[ROWS - 1][OUTPUTS - 1] != 0);
+    ck_assert_mem_eq(apart, together, sizeof together);
+    free(op.matrix.data);
+}
+
+TEST_EACH(a_rows_products_give_the_same_bits_in_any_batch, FORMAT_COUNT) {
+    for_each_set(check_rows_alone, _i);
+}
+
+/* All the sequences on one thread, against each alone, in ranges of queries, on three. */
+static void check_sequences_alone(Cpu *cpu, int dim) {
+    enum { ROWS = 270, HEADS = 2, RANGE = 150 };
+    static const int32_t starts[] = {0, 1, 22, 70, ROWS};
+    size_t width = (size_t)HEADS * dim, count = ROWS * width;
+    AUTO_FREE float *input = noise(3 * count);
+    AUTO_FREE float *together = xcalloc(count, sizeof *together);
+    AUTO_FREE float *apart = xcalloc(count, sizeof *apart);
+    EncoderAttentionOp op = {input,
+                             starts,
+                             ROWS,
+                             COUNT_OF(starts) - 1,
+                             ROWS,
+                             HEADS,
+                             dim,
+                             .rotary = input,
+                             .output = together};
+    cpu_encoder_attention(cpu, &op);
+
+    Backend *other = cpu_backend_open(cpu->kernels->name, 3, &(Error){0});
+    for (size_t s = 0; s + 1 < COUNT_OF(starts); s++) {
+        const int32_t own[] = {0, starts[s + 1] - starts[s]};
+        op = (EncoderAttentionOp){input + 3 * width * starts[s],
+                                  own,
+                                  own[1],
+                                  1,
+                                  own[1],
+                                  HEADS,
+                                  dim,
+                                  .rotary = input + (size_t)dim * starts[s]};
+        for (; op.first_query < op.rows; op.first_query += RANGE) {
+            op.queries = MIN(RANGE, op.rows - op.first_query);
+            op.output = apart + width * (starts[s] + op.first_query);
+            cpu_encoder_attention((Cpu *)other, &op);
+        }
+    }
+    ck_assert(all_finite(together, (int)count) && together[count - 1] != 0);
+    ck_assert_mem_eq(apart, together, count * sizeof *apart);
+    other->close(other);
+}
+
+TEST_EACH(an_encoders_sequence_gives_the_same_bits_in_any_batch, 2) {
+    for_each_set(check_sequences_alone, _i ? 72 : 32);
+}
