@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "radix.h"
 #include "service/bus.h"
+#include "service/rank.h"
 
 /* A restore that fails removes the entry at fault, and a shorter prefix may then be whole. */
 enum { MOST_RESTORES = 3 };
@@ -27,6 +28,7 @@ typedef struct Claim {
     bool is_following; /* it waits for a prefix that another is computing */
     bool granted;
     bool is_set_aside; /* its worker is silent */
+    bool is_reclaimed; /* it has been asked for back */
     /* While its pages and slot are filled from the disk. It is then granted afresh. */
     const Transfer *restore;
     int restores;             /* that it has begun */
@@ -54,6 +56,10 @@ struct LeaseManager {
 
 static Prefix prefix_of(const Claim *claim, const int32_t *ids) {
     return (Prefix){claim->acquire.salt, ids};
+}
+
+static bool is_more_urgent(const Claim *claim, const Claim *other) {
+    return rank_is_more_urgent(claim->acquire.rank, other->acquire.rank);
 }
 
 /* The last token is always computed, as its hidden vector gives the first of the reply. */
@@ -197,7 +203,8 @@ static bool find_leader(LeaseManager *manager, const Claim *claim, int cached) {
     int coming = 0; /* tokens that some leader will make reusable */
     Claim *leader;
     TAILQ_FOREACH(leader, &manager->claims, link) {
-        int common = leader->granted ? common_length(leader, claim) : 0;
+        bool may_lead = leader->granted && (leader->restore || !is_more_urgent(claim, leader));
+        int common = may_lead ? common_length(leader, claim) : 0;
         if (common <= leader->computed)
             continue;
         if (leader->restore) {
@@ -271,18 +278,26 @@ static void hold_prefix(LeaseManager *manager, Lease *lease, PrefixMatch match) 
         blocks_hold(&manager->storage.slots, match.slot);
 }
 
-/* Whether the slots for a lease can be had. */
-static bool has_slots(const LeaseManager *manager, const Claim *claim, PrefixMatch match) {
-    int running = 0;
+/* A burst of requests must not empty the cache, only to wait for the workers. Those would put less
+ * urgent leases aside. */
+static bool is_early(const LeaseManager *manager, const Claim *claim) {
+    int ahead = 0;
     const Claim *other;
     TAILQ_FOREACH(other, &manager->claims, link)
-        running += other->granted && !other->is_set_aside;
+        ahead += other->granted && !other->is_set_aside && !is_more_urgent(claim, other);
+    return claim->acquire.busy_leases &&
+           ahead >= MAX(claim->acquire.busy_leases, manager->config.slots / 2);
+}
+
+/* Whether the slots for a lease can be had. */
+static bool has_slots(const LeaseManager *manager, const Claim *claim, PrefixMatch match) {
+    bool has_company = false;
+    const Claim *other;
+    TAILQ_FOREACH(other, &manager->claims, link)
+        has_company |= other->granted && !other->is_set_aside;
     /* A conversation that goes on would rather wait than go without its next snapshot. */
-    bool needs_two = running && match.is_next_turn && next_turn_of(claim) > match.length;
-    /* A burst of requests must not empty the cache, only to wait for the workers. */
-    bool is_early = claim->acquire.busy_leases &&
-                    running >= MAX(claim->acquire.busy_leases, manager->config.slots / 2);
-    return !is_early && leases_spare_slots(manager) >= 1 + needs_two;
+    bool needs_two = has_company && match.is_next_turn && next_turn_of(claim) > match.length;
+    return leases_spare_slots(manager) >= 1 + needs_two;
 }
 
 static int missing_pages(const Claim *claim) {
@@ -305,12 +320,33 @@ static void take_room(LeaseManager *manager, Claim *claim) {
     claim->granted = true;
 }
 
+/* For a claim that lacks room. No lease is asked for in vain, when all of them would not do. */
+static void reclaim_for(const LeaseManager *manager, const Claim *claim) {
+    int pages = leases_spare_pages(manager);
+    Claim *last = NULL, *other;
+    TAILQ_FOREACH(other, &manager->claims, link) {
+        if (!other->announced || other->is_set_aside)
+            continue;
+        if (other->is_reclaimed)
+            return;
+        if (is_more_urgent(claim, other))
+            last = other, pages += other->lease.pages_count;
+    }
+    if (!last || pages < missing_pages(claim))
+        return;
+    last->is_reclaimed = true;
+    manager->granted(manager->context, last->request, NULL);
+}
+
 /* False when there is no room. */
 static bool try_to_grant(LeaseManager *manager, Claim *claim) {
+    if (is_early(manager, claim))
+        return false;
     Lease *lease = &claim->lease;
     PrefixMatch match = match_of(manager, claim);
     hold_prefix(manager, lease, match);
     if (leases_spare_pages(manager) < missing_pages(claim) || !has_slots(manager, claim, match)) {
+        reclaim_for(manager, claim);
         drop_sources(manager, lease);
         drop_pages(manager, lease);
         return false;
@@ -345,37 +381,58 @@ static void announce(const LeaseManager *manager, Claim *claim) {
     manager->granted(manager->context, claim->request, &lease);
 }
 
-/* False if a lease is left short of room. */
-static bool extend_leases(LeaseManager *manager) {
-    Claim *claim;
-    TAILQ_FOREACH(claim, &manager->claims, link) {
-        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): removal does update the list head */
-        if (!claim->announced || claim->is_set_aside ||
-            claim->lease.capacity == claim->acquire.capacity)
-            continue;
-        if (leases_spare_pages(manager) < missing_pages(claim))
-            return false;
-        take_pages(manager, claim);
-        claim->has_news = true;
+/* False when there is no room. */
+static bool try_to_extend(LeaseManager *manager, Claim *claim) {
+    if (!claim->announced || claim->is_set_aside ||
+        claim->lease.capacity == claim->acquire.capacity)
+        return true;
+    if (leases_spare_pages(manager) < missing_pages(claim)) {
+        reclaim_for(manager, claim);
+        return false;
     }
+    take_pages(manager, claim);
+    claim->has_news = true;
     return true;
+}
+
+/* Serves the claims from `first` on that have its priority: leases that grow, and then new ones.
+ * Gives the first claim of the next priority, or NULL once there is no room. */
+static Claim *grant_priority(LeaseManager *manager, Claim *first) {
+    Claim *end = first;
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): removal does update the list head */
+    for (; end && !is_more_urgent(first, end); end = TAILQ_NEXT(end, link))
+        if (!try_to_extend(manager, end))
+            return NULL;
+    for (Claim *claim = first; claim != end; claim = TAILQ_NEXT(claim, link)) {
+        if (claim->granted)
+            continue;
+        claim->is_following = find_leader(manager, claim, match_of(manager, claim).length);
+        if (!claim->is_following && !try_to_grant(manager, claim))
+            return NULL;
+    }
+    return end;
 }
 
 /* Room is given strictly in order, so that small requests can't starve a large one. A request that
  * waits for a leader holds nobody up. Leases are sent last, with all that followers asked. */
 static void grant_waiting(LeaseManager *manager) {
-    bool has_room = extend_leases(manager);
-    Claim *claim;
-    TAILQ_FOREACH(claim, &manager->claims, link) {
-        if (claim->granted || !has_room)
-            continue;
-        claim->is_following = find_leader(manager, claim, match_of(manager, claim).length);
-        has_room = claim->is_following || try_to_grant(manager, claim);
-    }
+    Claim *claim = TAILQ_FIRST(&manager->claims);
+    while (claim)
+        claim = grant_priority(manager, claim);
     TAILQ_FOREACH(claim, &manager->claims, link) {
         if (claim->has_news && !is_pinned(manager, claim))
             announce(manager, claim);
     }
+}
+
+static void insert_claim(LeaseManager *manager, Claim *claim) {
+    Claim *later = TAILQ_FIRST(&manager->claims);
+    while (later && later->acquire.rank <= claim->acquire.rank)
+        later = TAILQ_NEXT(later, link);
+    if (later)
+        TAILQ_INSERT_BEFORE(later, claim, link);
+    else
+        TAILQ_INSERT_TAIL(&manager->claims, claim, link);
 }
 
 void leases_acquire(LeaseManager *manager, uint64_t request, const Acquire *acquire,
@@ -387,13 +444,7 @@ void leases_acquire(LeaseManager *manager, uint64_t request, const Acquire *acqu
     claim->acquire = *acquire;
     claim->kept_slot = NO_SLOT;
     ids_add(&claim->ids, ids, count);
-    Claim *later = TAILQ_FIRST(&manager->claims);
-    while (later && later->acquire.rank <= acquire->rank)
-        later = TAILQ_NEXT(later, link);
-    if (later)
-        TAILQ_INSERT_BEFORE(later, claim, link);
-    else
-        TAILQ_INSERT_TAIL(&manager->claims, claim, link);
+    insert_claim(manager, claim);
     grant_waiting(manager);
 }
 
@@ -410,6 +461,16 @@ void leases_extend(LeaseManager *manager, uint64_t request, int capacity) {
     if (!claim || !claim->announced)
         return;
     claim->acquire.capacity = MAX(claim->acquire.capacity, capacity);
+    grant_waiting(manager);
+}
+
+void leases_rerank(LeaseManager *manager, uint64_t request, uint64_t rank) {
+    Claim *claim = find_claim(manager, request);
+    if (!claim || claim->acquire.rank == rank)
+        return;
+    TAILQ_REMOVE(&manager->claims, claim, link);
+    claim->acquire.rank = rank;
+    insert_claim(manager, claim);
     grant_waiting(manager);
 }
 

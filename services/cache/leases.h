@@ -13,6 +13,9 @@ typedef struct {
 } LeaseConfig;
 
 typedef struct LeaseManager LeaseManager;
+
+/* With NULL, it asks for a lease back, as a more urgent request needs its room. That is asked of
+ * one lease at a time, from the last in rank. */
 typedef void LeaseGranted(void *context, uint64_t request, const Lease *lease);
 
 LeaseManager *leases_new(const LeaseConfig *config, LeaseGranted *granted, void *context);
@@ -27,8 +30,12 @@ void leases_acquire(LeaseManager *manager, uint64_t request, const Acquire *acqu
 void leases_publish(LeaseManager *manager, uint64_t request, const Publish *publish,
                     const int32_t *ids, int count);
 
-/* Grants a lease again with more pages, as soon as there is room, and ahead of any new lease. */
+/* Grants a lease again with more pages, as soon as there is room, and ahead of any new lease
+ * that is not more urgent. */
 void leases_extend(LeaseManager *manager, uint64_t request, int capacity);
+
+/* Of a lease, or of a request that waits for one. */
+void leases_rerank(LeaseManager *manager, uint64_t request, uint64_t rank);
 
 /* Ends every lease and wait but those whose request number has `keep` as its high half. What they
  * have published stays. */

@@ -27,7 +27,10 @@ typedef struct {
 
 static void send_lease(void *context, uint64_t request, const Lease *lease) {
     const Cache *cache = context;
-    Envelope envelope = {.request = request, .which_body = Envelope_lease_tag, .lease = *lease};
+    Envelope envelope = {.request = request,
+                         .which_body = lease ? Envelope_lease_tag : Envelope_reclaim_tag};
+    if (lease)
+        envelope.lease = *lease;
     bus_send(cache->service->gateway, 0, &envelope, NULL, 0);
 }
 
@@ -44,6 +47,11 @@ static bool check_acquire(const Cache *cache, const Acquire *acquire, const int3
             return error_set(error, "token %d is outside the model's vocabulary of %d", ids[i],
                              cache->model.plan.config.vocab);
     return true;
+}
+
+static void update_claim(const Cache *cache, uint64_t request, const Acquire *acquire) {
+    leases_rerank(cache->leases, request, acquire->rank);
+    leases_extend(cache->leases, request, MIN(acquire->capacity, cache->budget.context));
 }
 
 static void handle(void *context, const Message *message) {
@@ -65,8 +73,7 @@ static void handle(void *context, const Message *message) {
     else if (envelope->which_body != Envelope_acquire_tag)
         log_warning("dropped an unexpected message of type %d", envelope->which_body);
     else if (count == 0)
-        leases_extend(cache->leases, envelope->request,
-                      MIN(envelope->acquire.capacity, cache->budget.context));
+        update_claim(cache, envelope->request, &envelope->acquire);
     else if (check_acquire(cache, &envelope->acquire, ids, count, &error))
         leases_acquire(cache->leases, envelope->request, &envelope->acquire, keys, count);
     else

@@ -12,6 +12,7 @@ typedef struct {
     Lexicon *lexicon; /* NULL until the gateway sends the vocabulary */
     uint64_t table_digest;
     TAILQ_HEAD(, Stream) waiting;
+    bool is_held; /* streams come and go, but there are no rounds */
 } Decode;
 
 static void send_news(const Decode *decode, const Stream *stream) {
@@ -69,6 +70,7 @@ static void drop_waiting(Decode *decode, int64_t keep) {
 static bool abandon(void *state, uint32_t keep) {
     Decode *decode = state;
     drop_waiting(decode, keep);
+    decode->is_held = false;
     bool is_clear = true;
     for (int i = 0; i < decode->decoder->count; i++) {
         uint64_t request = decode->decoder->streams[i]->request;
@@ -84,10 +86,8 @@ static void add_job(Decode *decode, const Message *message) {
     const DecodeJob *job = &message->envelope->decode_job;
     size_t id_bytes = message->payload_bytes - job->constraint_bytes;
     REQUIRE(id_bytes <= message->payload_bytes && (decode->lexicon || !job->constraint_bytes));
-    int count;
-    const int32_t *ids =
-        message_ids(&(Message){.payload = message->payload, .payload_bytes = id_bytes}, &count);
-    Stream *stream = stream_new(message->envelope->request, job, ids, count);
+    Stream *stream = stream_new(message->envelope->request, job, message->payload,
+                                (int)(id_bytes / sizeof(int32_t)));
     if (job->constraint_bytes) {
         Error error;
         Constraint *constraint =
@@ -131,12 +131,23 @@ static void handle(void *state, const Message *message) {
         take_vocabulary(decode, message);
     } else if (envelope->which_body == Envelope_cancel_tag) {
         cancel(decode, envelope->request);
+    } else if (envelope->which_body == Envelope_hold_tag) {
+        decode->is_held = envelope->hold.rank;
     }
+}
+
+static bool may_admit(const Decoder *decoder, const Stream *stream) {
+    return decoder->count == 0 ||
+           (decoder_has_room(decoder) && !stream->job.alone && !decoder->streams[0]->job.alone);
 }
 
 static bool has_work(const void *state) {
     const Decode *decode = state;
-    return decode->decoder->count > 0 || !TAILQ_EMPTY(&decode->waiting);
+    const Decoder *decoder = decode->decoder;
+    for (int i = 0; i < decoder->count; i++)
+        if (!decode->is_held || decoder->streams[i]->ended)
+            return true;
+    return !TAILQ_EMPTY(&decode->waiting) && may_admit(decoder, TAILQ_FIRST(&decode->waiting));
 }
 
 static bool retire_ended(Decode *decode, Error *error) {
@@ -153,11 +164,6 @@ static bool retire_ended(Decode *decode, Error *error) {
         end_stream(decode, stream, stream->end, stream_past(stream));
     }
     return true;
-}
-
-static bool may_admit(const Decoder *decoder, const Stream *stream) {
-    return decoder->count == 0 ||
-           (decoder_has_room(decoder) && !stream->job.alone && !decoder->streams[0]->job.alone);
 }
 
 static bool run_round(Decoder *decoder, Error *error) {
@@ -182,6 +188,8 @@ static bool step(void *state, Error *error) {
         if (!retire_ended(decode, error))
             return false;
     }
+    if (decode->is_held)
+        return true;
     if (decoder->count > 0 && !run_round(decoder, error))
         return false;
     for (int i = 0; i < decoder->count; i++)

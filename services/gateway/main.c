@@ -49,7 +49,7 @@ static bool serve(Gateway *gateway, HttpServer *http, Error *error) {
         event_free(sampling);
         relay_stop(api);
         EACH_MODEL(model, &api->models)
-            scheduler_fail_all(model->scheduler);
+            scheduler_fail_all(model->scheduler, fault_of_stop());
     }
 
     http_close(http); /* which tells the waiting clients why they get no reply */

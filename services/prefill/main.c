@@ -42,13 +42,16 @@ static void handle(void *state, const Message *message) {
     } else if (envelope->which_body == Envelope_prefill_job_tag && queued) {
         queued->job.lease.snapshots_count = job->lease.snapshots_count;
         memcpy(queued->job.lease.snapshots, job->lease.snapshots, sizeof job->lease.snapshots);
+        queue_rerank(&prefill->queue, queued, job->rank);
+    } else if (envelope->which_body == Envelope_hold_tag) {
+        prefill->queue.hold = envelope->hold.rank;
     } else if (envelope->which_body == Envelope_cancel_tag && queued) {
         end_job(prefill, queued);
     }
 }
 
 static bool has_work(const void *state) {
-    return !LIST_EMPTY(&((const Prefill *)state)->queue.prompts);
+    return queue_has_work(&((const Prefill *)state)->queue);
 }
 
 /* After a pass that began at token `start` of the prompt. */

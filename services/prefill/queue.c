@@ -1,10 +1,21 @@
 #include "queue.h"
 
 #include "service/bus.h"
+#include "service/rank.h"
+
+static void insert(PrefillQueue *queue, QueuedPrompt *queued) {
+    QueuedPrompt *before = NULL, *other;
+    LIST_FOREACH(other, &queue->prompts, link)
+        before = other->job.rank <= queued->job.rank ? other : before;
+    if (before)
+        LIST_INSERT_AFTER(before, queued, link);
+    else
+        LIST_INSERT_HEAD(&queue->prompts, queued, link);
+}
 
 void queue_add(PrefillQueue *queue, uint64_t request, const PrefillJob *job, const int32_t *ids,
                int count, PromptImages images) {
-    QueuedPrompt *queued = xmalloc(sizeof *queued), *before = NULL, *other;
+    QueuedPrompt *queued = xmalloc(sizeof *queued);
     Prompt prompt = {&queued->job.lease, xmemdup(ids, count * sizeof *ids), count,
                      .computed = job->lease.cached};
     if (images.count) {
@@ -12,12 +23,13 @@ void queue_add(PrefillQueue *queue, uint64_t request, const PrefillJob *job, con
         prompt.images = prompt_images_at(xmemdup(images.items, bytes), images.count);
     }
     *queued = (QueuedPrompt){request, *job, prompt, .waits_since = queue->passes};
-    LIST_FOREACH(other, &queue->prompts, link)
-        before = other->job.rank <= job->rank ? other : before;
-    if (before)
-        LIST_INSERT_AFTER(before, queued, link);
-    else
-        LIST_INSERT_HEAD(&queue->prompts, queued, link);
+    insert(queue, queued);
+}
+
+void queue_rerank(PrefillQueue *queue, QueuedPrompt *queued, uint64_t rank) {
+    LIST_REMOVE(queued, link);
+    queued->job.rank = rank;
+    insert(queue, queued);
 }
 
 void queue_drop(PrefillQueue *queue, QueuedPrompt *queued) {
@@ -37,11 +49,21 @@ QueuedPrompt *queue_find(const PrefillQueue *queue, uint64_t request) {
 }
 
 void queue_abandon(PrefillQueue *queue, int64_t keep) {
+    queue->hold = 0;
     for (QueuedPrompt *queued = LIST_FIRST(&queue->prompts), *next; queued; queued = next) {
         next = LIST_NEXT(queued, link);
         if (gateway_of(queued->request) != keep)
             queue_drop(queue, queued);
     }
+}
+
+bool queue_has_work(const PrefillQueue *queue) {
+    const QueuedPrompt *first = LIST_FIRST(&queue->prompts);
+    return first && (!queue->hold || first->job.rank < queue->hold);
+}
+
+static bool is_most_urgent(const PrefillQueue *queue, const QueuedPrompt *queued) {
+    return !rank_is_more_urgent(LIST_FIRST(&queue->prompts)->job.rank, queued->job.rank);
 }
 
 static int rows_left(const QueuedPrompt *queued) {
@@ -52,6 +74,8 @@ static QueuedPrompt *choose_leader(PrefillQueue *queue) {
     QueuedPrompt *best = LIST_FIRST(&queue->prompts), *oldest = best, *queued;
     REQUIRE(best);
     LIST_FOREACH(queued, &queue->prompts, link) {
+        if (!is_most_urgent(queue, queued))
+            break;
         /* "Much less" is at most half, or less and within one chunk. */
         int left = rows_left(queued);
         if (left < rows_left(best) && left <= MAX(queue->chunk_rows, rows_left(best) / 2))
@@ -80,6 +104,8 @@ int queue_next_pass(PrefillQueue *queue, QueuedPrompt *pass[MAX_PREFILL_BATCH]) 
     chosen->waits_since = ++queue->passes;
     int count = 1, room = leader->job.alone ? 0 : queue->chunk_rows - rows_left(leader);
     LIST_FOREACH(queued, &queue->prompts, link) {
+        if (!is_most_urgent(queue, queued))
+            break;
         if (queued == leader || queued->job.alone || rows_left(queued) > room ||
             count == MAX_PREFILL_BATCH || prompt_has_image_within(&queued->prompt, room))
             continue;

@@ -1,6 +1,7 @@
 /* A prefill worker's queue, and which prompts make up the next pass. It does no I/O.
  *
- * One prompt leads a pass: that of the lowest rank, unless another has much less left to do. But
+ * Only the most urgent prompts are computed; the gateway sees to it that no other starves. Of
+ * those, one leads a pass: that of the lowest rank, unless another has much less left to do. But
  * the prompt that has waited longest is never passed over twice running. So a short prompt waits
  * for at most one more chunk, and none starves, whatever its rank.
  *
@@ -29,6 +30,7 @@ typedef struct QueuedPrompt {
 typedef struct {
     int chunk_rows;
     LIST_HEAD(, QueuedPrompt) prompts; /* by rank */
+    uint64_t hold;                     /* as in the message Hold */
     uint64_t passes;
     bool jumped;            /* the last pass was not led by the one that had waited longest */
     QueuedPrompt *at_image; /* NULL, or the last that led with an image in its rows */
@@ -37,11 +39,14 @@ typedef struct {
 
 void queue_add(PrefillQueue *queue, uint64_t request, const PrefillJob *job, const int32_t *ids,
                int count, PromptImages images);
+void queue_rerank(PrefillQueue *queue, QueuedPrompt *queued, uint64_t rank);
 void queue_drop(PrefillQueue *queue, QueuedPrompt *queued);
 QueuedPrompt *queue_find(const PrefillQueue *queue, uint64_t request); /* or NULL */
 
-/* Drops all but those of gateway `keep`, which may be -1. */
+/* Drops all but those of gateway `keep`, which may be -1, and ends a hold. */
 void queue_abandon(PrefillQueue *queue, int64_t keep);
 
-/* Gives how many there are in `pass`, the leader first. The queue must not be empty. */
+bool queue_has_work(const PrefillQueue *queue);
+
+/* Gives how many there are in `pass`, the leader first. The queue must have work. */
 int queue_next_pass(PrefillQueue *queue, QueuedPrompt *pass[MAX_PREFILL_BATCH]);

@@ -18,10 +18,11 @@ def ids(seed, count):
     return list(random.Random(seed).randbytes(count))
 
 
-def begin(server, prompt, max_tokens=12, temperature=0):
+def begin(server, prompt, max_tokens=12, temperature=0, priority=0):
     """Returns once the gateway has asked the cache for room."""
     body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": temperature}
-    return server.open("POST", "/v1/completions", body | {"stream": True, "ignore_eos": True})
+    body |= {"priority": priority, "stream": True, "ignore_eos": True}
+    return server.open("POST", "/v1/completions", body)
 
 
 def outcome(opened):
@@ -131,7 +132,7 @@ def test_a_long_reply_keeps_its_place_and_the_wait_behind_it_is_not_prefill(buil
         with server.paused("decode"):
             running = Stream(server, long)
             waiter = begin(server, ids("waiter", 25), 1)
-            wait_until(lambda: server.metric("coppice_requests_awaiting_batch") == 2, "prefill")
+            wait_for_prefills(server, 2)
             before = server.get("/status").json["requests"][0]["phase_ms"]
         [(text, _)] = running.finish()
         timings = Response.read(waiter).chunks[-1]["timings"]
@@ -142,6 +143,26 @@ def test_a_long_reply_keeps_its_place_and_the_wait_behind_it_is_not_prefill(buil
         # From a prompt that ends near the end, no lease is extended.
         tail = reply_to(server, long | {"prompt": "Once" + text[:2400], "max_tokens": 100})
         assert len(text) == 2500 and tail == [(text[2400:], "length")]
+        check_that_urgent_requests_take_the_batch_slot(server, text)
+
+
+def check_that_urgent_requests_take_the_batch_slot(server, long_text):
+    opened = []
+    with server.paused("decode"):
+        for i, priority in enumerate([1, 1, 0, -1]):
+            opened.append(begin(server, ids("ranked", 30 + i), 1 if i else 400, priority=priority))
+            wait_for_prefills(server, len(opened))
+    texts = [outcome(each)[0] for each in opened]
+    assert [count for _, count in endings(server)[-4:]] == [33, 32, 30, 31]
+
+    running = Stream(server, LONG | {"max_tokens": 1000}).begin()
+    for _ in range(3):
+        assert outcome(begin(server, ids("ranked", 33), 1, priority=-1))[0] == texts[3]
+    assert running.finish() == [(long_text[:1000], "length")]
+
+
+def wait_for_prefills(server, count):
+    wait_until(lambda: server.metric("coppice_requests_awaiting_batch") == count, "prefill")
 
 
 @contextmanager
@@ -166,6 +187,21 @@ def cramped_server(build, model, spare_mib):
         yield server
 
 
+def check_that_an_urgent_request_takes_the_memory(server):
+    """The pools hold one of these prompts at a time."""
+    prompts = [ids(f"filling {i}", CONTEXT - 20 + i) for i in range(3)]
+    before = server.metric("coppice_preemptions_total")
+    with server.paused("decode"):
+        opened = [begin(server, prompts[0]), begin(server, prompts[1])]
+        wait_for_prefills(server, 1)
+        opened.append(begin(server, prompts[2], priority=-1))
+        wait_until(lambda: server.metric("coppice_preemptions_total") > before, "the cache to ask")
+    turns = [(prompt, *outcome(each)) for prompt, each in zip(prompts, opened, strict=True)]
+    ended = [count - (CONTEXT - 20) for _, count in endings(server)[-3:]]
+    assert ended.index(2) < ended.index(1)
+    return turns
+
+
 @pytest.mark.parametrize("spare_mib", [0, 6])
 def test_full_pools_change_no_token_and_fail_no_request(build, model, cold, spare_mib):
     def converse(server, seed):
@@ -173,11 +209,13 @@ def test_full_pools_change_no_token_and_fail_no_request(build, model, cold, spar
         chance, prompt, turns = random.Random(seed), ids("system", 100), []
         while len(prompt) < CONTEXT - 12:
             prompt = (prompt + list(chance.randbytes(chance.randint(60, 140))))[: CONTEXT - 12]
-            turns.append((prompt, *outcome(begin(server, prompt))))
+            turns.append((prompt, *outcome(begin(server, prompt, priority=seed % 3))))
         return turns
 
     with cramped_server(build, model, spare_mib) as server, ThreadPoolExecutor(6) as pool:
         turns = [t for turns in pool.map(lambda s: converse(server, s), range(6)) for t in turns]
+        if not spare_mib:
+            turns += check_that_an_urgent_request_takes_the_memory(server)
     pool_tokens = int(re.search(r"(\d+) tokens; context", server.log)[1])
     assert pool_tokens < 6 * CONTEXT
     assert [text for _, text, _ in turns] == [cold(prompt) for prompt, _, _ in turns]

@@ -75,11 +75,9 @@ typedef struct {
 
 void refusal_check(Field body, const Refusal *row);
 
-/* Whether the model is for this task. If not, that is a fault. */
-bool task_check(const Reading *reading, ModelTask task);
 void priority_read(const Reading *reading);
 
-/* Comes first, and calls those three. So it refuses any field that would change the answer, and
+/* Comes first, and calls those two. So it refuses any field that would change the answer, and
  * that we can't honour. */
 void settings_find(Reading *reading, Endpoint endpoint);
 

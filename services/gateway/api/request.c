@@ -43,3 +43,7 @@ Fault fault_of(FaultKind kind, const char *format, ...) {
     FORMAT_INTO(fault.error.text, format);
     return fault;
 }
+
+Fault fault_of_stop(void) {
+    return fault_of(FAULT_UNAVAILABLE, "The gateway service stopped during this request.");
+}

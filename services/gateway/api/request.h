@@ -20,8 +20,7 @@ enum { MAX_POOLED_BYTES = 192 << 20 }; /* of one request's ids, results and resp
 
 typedef struct {
     int count;
-    char field[16]; /* that holds them in the body */
-    bool is_single; /* that is no array */
+    bool is_single; /* the body has it by itself, and not in an array */
     EncodeBatch settings;
 
     /* Unless they came as ids. */
@@ -94,8 +93,7 @@ typedef struct {
     const Sampling *defaults; /* the checkpoint's */
     CallFormat call_format;
     const json_object *presets; /* --request-defaults, or NULL */
-    ModelTask task;
-    int width; /* these two as in ModelInfo */
+    int width;                  /* these two as in ModelInfo */
     bool normalized;
     const VocabularyInfo *vocabulary;
     bool takes_images;
@@ -134,6 +132,7 @@ typedef struct {
 } Fault;
 
 Fault fault_of(FaultKind kind, const char *format, ...) PRINTF_LIKE(2, 3);
+Fault fault_of_stop(void); /* of the gateway */
 #define fault_set(fault, ...) (*(fault) = fault_of(__VA_ARGS__), false)
 
 typedef enum { FINISH_STOP, FINISH_CALLS, FINISH_LENGTH } Finish;

@@ -227,20 +227,6 @@ static const char *preset_key(Setting setting) {
     return known[setting].preset ? known[setting].preset : known[setting].spellings[0];
 }
 
-bool task_check(const Reading *reading, ModelTask task) {
-    static const struct {
-        const char *verb, *route;
-    } tasks[] = {[TASK_GENERATE] = {"generate text", "/v1/chat/completions"},
-                 [TASK_EMBED] = {"embed text", "/v1/embeddings"},
-                 [TASK_RERANK] = {"rerank documents", "/v1/rerank"}};
-    ModelTask own = reading->model->task;
-    if (own != task)
-        field_unsupported(field_member(reading->body, "model"),
-                          "is %.200s, which can't %s; it serves %s", reading->response->model,
-                          tasks[task].verb, tasks[own].route);
-    return own == task;
-}
-
 void priority_read(const Reading *reading) {
     reading->request->priority =
         field_int(field_member(reading->body, "priority"), INT32_MIN, INT32_MAX, 0);
@@ -248,8 +234,6 @@ void priority_read(const Reading *reading) {
 
 void settings_find(Reading *reading, Endpoint endpoint) {
     reading->endpoint = endpoint;
-    if (!reading->request->encode_only)
-        task_check(reading, TASK_GENERATE);
     priority_read(reading);
     for (const Refusal *row = refusals; row < refusals + COUNT_OF(refusals); row++)
         if (!row->endpoints || (row->endpoints & endpoint))

@@ -147,6 +147,8 @@ static void write_requests(Writer *writer, const ServedModel *model) {
     begin(writer, "counter", "coppice_requests_total", "Requests for a reply that have ended.");
     for (Outcome outcome = 0; outcome < OUTCOME_COUNT; outcome++)
         put_for(writer, "outcome", outcome_names[outcome], stats->outcomes[outcome]);
+    counter(writer, "coppice_preemptions_total", model->peers.preemptions,
+            "Times that a request gave its batch slot or its memory to a more urgent one.");
     counter(writer, "coppice_resumes_total", model->peers.resumes,
             "Times that a request went on after a service's death or silence.");
 

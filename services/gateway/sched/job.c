@@ -89,16 +89,21 @@ void job_acquire(ChoiceJob *job, uint64_t number) {
     job->cache = job->peer;
 }
 
-static Envelope prefill_envelope(const Lease *lease) {
+static Envelope prefill_envelope(const ChoiceJob *job, const Lease *lease) {
     return (Envelope){.which_body = Envelope_prefill_job_tag,
-                      .prefill_job = {.has_lease = true, .lease = *lease}};
+                      .prefill_job = {.has_lease = true, .lease = *lease, .rank = job->rank}};
 }
 
 void job_prefill(ChoiceJob *job, const Member *worker) {
-    Envelope envelope = prefill_envelope(&job->lease);
-    envelope.prefill_job.rank = job->rank;
+    Envelope envelope = prefill_envelope(job, &job->lease);
     envelope.prefill_job.alone = job->is_alone;
     hand_to(job, ROLE_PREFILL, worker, &envelope, leading_ids(job, job->ids.count));
+}
+
+static void update_claim(const ChoiceJob *job) {
+    Envelope envelope = {.which_body = Envelope_acquire_tag,
+                         .acquire = {.capacity = job->wanted, .rank = job->rank}};
+    send_to(job, job->cache, &envelope, (Span){0});
 }
 
 void job_extend(ChoiceJob *job) {
@@ -107,15 +112,23 @@ void job_extend(ChoiceJob *job) {
         job->wanted - count > LEASE_REPLY_TOKENS / 2)
         return;
     job->wanted = MIN(job->max_ids, count + LEASE_REPLY_TOKENS);
-    send_to(job, job->cache,
-            &(Envelope){.which_body = Envelope_acquire_tag, .acquire.capacity = job->wanted},
-            (Span){0});
+    update_claim(job);
+}
+
+void job_rerank(ChoiceJob *job, uint64_t rank) {
+    job->rank = rank;
+    if (job->cache)
+        update_claim(job);
+    if (job->stage == ROLE_PREFILL && job->peer) {
+        Envelope envelope = prefill_envelope(job, &job->lease);
+        send_to(job, job->peer, &envelope, (Span){0});
+    }
 }
 
 void job_change_lease(ChoiceJob *job, const Lease *lease) {
     Envelope envelope;
     if (job->stage == ROLE_PREFILL) {
-        envelope = prefill_envelope(lease);
+        envelope = prefill_envelope(job, lease);
     } else if (lease->capacity > job->capacity) {
         envelope = (Envelope){.which_body = Envelope_decode_job_tag,
                               .decode_job = {.has_lease = true, .lease = *lease}};
@@ -192,7 +205,7 @@ void job_stop_worker(ChoiceJob *job) {
 
 bool job_ends_at_stop_token(const ChoiceJob *job) {
     const Answer *answer = job->answer;
-    return (int)job->ids.count > answer->usage.prompt_tokens && !answer->request.ignore_eos &&
+    return job_has_begun(job) && !answer->request.ignore_eos &&
            vocabulary_is_stop(answer->vocabulary, job->ids.ids[job->ids.count - 1]);
 }
 

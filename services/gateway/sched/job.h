@@ -20,7 +20,7 @@ struct ChoiceJob {
     Answer *answer; /* shared by the request's choices */
     int choice;
     uint64_t serial; /* the request's, in the order of arrival */
-    uint64_t rank;   /* the lowest goes first, at the cache and for a place in a batch */
+    uint64_t rank;   /* as in service/rank.h */
     bool is_paused;  /* its request has its share of the places, so it asks for no lease */
 
     uint64_t number; /* fresh for each lease, so that late messages about an old one miss */
@@ -54,6 +54,9 @@ void job_decode(ChoiceJob *job, const Member *worker);
 /* Asks for more room, if the reply is near the end of its lease. */
 void job_extend(ChoiceJob *job);
 
+/* Tells the cache and the prefill worker too. */
+void job_rerank(ChoiceJob *job, uint64_t rank);
+
 /* The cache has extended the lease, or added a snapshot for which another request waits. */
 void job_change_lease(ChoiceJob *job, const Lease *lease);
 
@@ -68,6 +71,10 @@ static inline bool job_is_at_worker(const ChoiceJob *job) {
 
 static inline bool job_awaits_place(const ChoiceJob *job) {
     return job->stage == ROLE_DECODE && !job->peer;
+}
+
+static inline bool job_has_begun(const ChoiceJob *job) {
+    return (int)job->ids.count > job->answer->usage.prompt_tokens;
 }
 
 /* Asks the worker to give the job back. The second also ends the reply. */

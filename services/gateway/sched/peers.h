@@ -35,6 +35,7 @@ typedef struct {
     MemberState state;
     const Vocabulary *vocabulary; /* a tokenizer's, with what its template implies */
     uint64_t leaves_before;       /* the serial of the first request that it need not stay for */
+    uint64_t hold;                /* as a worker was last told */
 } Member;
 
 typedef struct {
@@ -45,6 +46,7 @@ typedef struct {
     int count;
     int restarts[_Role_ARRAYSIZE]; /* services that joined in place of one that had gone */
     int resumes;                   /* requests that went on after a service's death or silence */
+    int preemptions;               /* of a batch slot or a lease, for a more urgent request */
     bool draining;                 /* the server takes no new requests */
     ModelInfo model;               /* from the latest cache */
 

@@ -3,26 +3,7 @@
 #include <inttypes.h>
 
 #include "blame.h"
-#include "pooler.h"
-
-struct Scheduler {
-    Peers *peers;
-    Pooler *pooler;
-    ChoiceJob *jobs; /* oldest first, so that a request's choices are neighbours */
-    /* What is left of jobs that have moved on from a silent worker: the leases that it may yet
-     * write to. They have no Answer and no ids. */
-    ChoiceJob *held;
-    uint64_t requests;     /* so far; each one's serial */
-    uint32_t last_arrival; /* of the ranks; it starts again whenever there is no request */
-    uint32_t last_number;  /* its low half */
-};
-
-/* A job that has had no lease for so many checks is taken to lack room. */
-enum { SHORT_WAIT_CHECKS = 3 };
-
-static uint64_t next_number(Scheduler *scheduler) {
-    return (uint64_t)scheduler->peers->gateway << 32 | ++scheduler->last_number;
-}
+#include "placement.h"
 
 /* Ending. The Answer goes with the last of its jobs. */
 
@@ -75,141 +56,9 @@ static void cancel_unheard(Scheduler *scheduler) {
     }
 }
 
-/* Choosing a worker */
-
-static int load_of(const Scheduler *scheduler, const Member *member) {
-    int load = pooler_load(scheduler->pooler, member->peer);
-    for (const ChoiceJob *job = scheduler->jobs; job; job = job->next)
-        load += job->peer == member->peer;
-    return load;
-}
-
-/* Requests in one batch share a pass over the weights, so the fullest batch with room is best.
- * Prefill workers have no fixed places, and are chosen by the shortest queue. NULL if none will do.
- */
-static const Member *choose_worker(const Scheduler *scheduler, Role role) {
-    const Peers *peers = scheduler->peers;
-    const Member *best = NULL;
-    int best_score = 0;
-    for (const Member *member = peers->members; member < peers->members + peers->count; member++) {
-        if (!member_gets_work(peers, member, role))
-            continue;
-        int load = load_of(scheduler, member), score = role == ROLE_DECODE ? load : -load;
-        bool is_full = role == ROLE_DECODE && load >= member->hello.max_batch;
-        if (!is_full && (!best || score > best_score))
-            best = member, best_score = score;
-    }
-    return best;
-}
-
-/* Fair shares */
-
-static bool lacks_room(const ChoiceJob *job) {
-    return job->stage == ROLE_CACHE && job->checks >= SHORT_WAIT_CHECKS;
-}
-
-typedef struct {
-    ChoiceJob *first;
-    int jobs, running; /* `running` are not paused */
-    int allowed;
-} FairShare;
-
-/* Max-min fair: one job of each request runs, and the places that are left go round those that have
- * more. None are left while a request has no room for its one, as the others may hold that room. */
-static int find_shares(const Scheduler *scheduler, FairShare *shares) {
-    int count = 0, left = batch_places(scheduler->peers);
-    for (ChoiceJob *job = scheduler->jobs; job;) {
-        FairShare share = {job, .allowed = 1};
-        int lacking = 0;
-        for (; job && job->answer == share.first->answer; job = job->next) {
-            share.jobs++;
-            share.running += !job->is_paused;
-            lacking += !job->is_paused && lacks_room(job);
-        }
-        if (share.first->stage == ROLE_TOKENIZER)
-            continue;
-        left = lacking && lacking == share.running ? 0 : left - 1;
-        shares[count++] = share;
-    }
-    for (int before = 0; left > 0 && left != before;) {
-        before = left;
-        for (FairShare *share = shares; share < shares + count && left > 0; share++)
-            if (share->allowed < share->jobs)
-                share->allowed++, left--;
-    }
-    return count;
-}
-
-/* What it has computed stays in the cache for when it goes on. */
-static void pause_job(Scheduler *scheduler, ChoiceJob *job) {
-    job->is_paused = true;
-    if (job_is_at_worker(job)) {
-        job_cancel(job);
-    } else {
-        job_release(job, 0, false);
-        job_acquire(job, next_number(scheduler));
-    }
-}
-
-/* It goes behind all that wait, so a request's choices can't pass a place on to each other. */
-static void resume_job(Scheduler *scheduler, ChoiceJob *job) {
-    job->is_paused = false;
-    job->rank = rank_of(rank_priority(job->rank), ++scheduler->last_arrival);
-    if (!job_is_at_worker(job)) /* else it asks when the worker has given it back */
-        job_acquire(job, next_number(scheduler));
-}
-
-static void enforce_share(Scheduler *scheduler, const FairShare *share) {
-    int kept = 0, to_resume = share->allowed - share->running;
-    ChoiceJob *job = share->first;
-    for (int i = 0; i < share->jobs; i++, job = job->next) {
-        if (job->is_paused && to_resume-- > 0)
-            resume_job(scheduler, job);
-        else if (!job->is_paused && ++kept > share->allowed)
-            pause_job(scheduler, job);
-    }
-}
-
-/* Places in a batch */
-
-/* A reply that has to go through prefill again, as after a worker's death, keeps its place. It
- * can't if it lacks room, which those that wait for the place may hold. */
-static bool claims_place(const ChoiceJob *job) {
-    bool has_begun = (int)job->ids.count > job->answer->usage.prompt_tokens;
-    return job_awaits_place(job) ||
-           (has_begun && job->stage != ROLE_DECODE && !job->is_paused && !lacks_room(job));
-}
-
-static ChoiceJob *next_claimant(const Scheduler *scheduler, uint64_t after_rank) {
-    ChoiceJob *next = NULL;
-    for (ChoiceJob *job = scheduler->jobs; job; job = job->next)
-        if (job->rank > after_rank && claims_place(job) && (!next || job->rank < next->rank))
-            next = job;
-    return next;
-}
-
-static void fill_batches(Scheduler *scheduler) {
-    const Peers *peers = scheduler->peers;
-    int free_places = batch_places(peers);
-    for (int i = 0; i < peers->count; i++)
-        if (member_gets_work(peers, &peers->members[i], ROLE_DECODE))
-            free_places -= load_of(scheduler, &peers->members[i]);
-    for (ChoiceJob *job = next_claimant(scheduler, 0); job && free_places-- > 0;
-         job = next_claimant(scheduler, job->rank))
-        if (job_awaits_place(job))
-            job_decode(job, choose_worker(scheduler, ROLE_DECODE));
-}
-
-/* Pauses and resumes choices so that requests have equal shares of the batches, and gives the free
- * places to the waiting jobs of lowest rank. Call it after any change but a round's tokens. */
 static void schedule(Scheduler *scheduler) {
-    FairShare shares[MAX_ADMITTED];
-    int count = find_shares(scheduler, shares);
-    for (int i = 0; i < count; i++)
-        if (shares[i].first->answer->handler)
-            enforce_share(scheduler, &shares[i]);
-    fill_batches(scheduler);
-    pooler_dispatch(scheduler->pooler);
+    place_jobs(scheduler);
+    pool_queue_dispatch(scheduler->pooling);
 }
 
 /* The stages, in order */
@@ -498,7 +347,7 @@ static bool is_needed(const Scheduler *scheduler, const Member *member) {
     for (const ChoiceJob *job = scheduler->jobs; job; job = job->next)
         if (job->serial < before && (role != ROLE_TOKENIZER || job->stage == ROLE_TOKENIZER))
             return true;
-    return pooler_needs(scheduler->pooler, role, before);
+    return pool_queue_needs(scheduler->pooling, role, before);
 }
 
 static void review_leaver(const Scheduler *scheduler, Member *member) {
@@ -517,7 +366,7 @@ static void review_leaver(const Scheduler *scheduler, Member *member) {
 static void review_all(Scheduler *scheduler) {
     Peers *peers = scheduler->peers;
     review_held(scheduler);
-    pooler_review(scheduler->pooler);
+    pool_queue_review(scheduler->pooling);
     for (int i = 0; i < peers->count; i++)
         if (peers->members[i].hello.leaving)
             review_leaver(scheduler, &peers->members[i]);
@@ -532,17 +381,8 @@ static void review_all(Scheduler *scheduler) {
 
 Scheduler *scheduler_new(Peers *peers) {
     Scheduler *scheduler = xmemdup(&(Scheduler){.peers = peers}, sizeof *scheduler);
-    scheduler->pooler = pooler_new(peers, &scheduler->last_number);
+    scheduler->pooling = pool_queue_new(peers, &scheduler->last_number);
     return scheduler;
-}
-
-/* Gives their count. */
-static int list_answers(const Scheduler *scheduler, Answer *answers[MAX_ADMITTED]) {
-    int count = pooler_list(scheduler->pooler, answers);
-    for (const ChoiceJob *job = scheduler->jobs; job; job = job->next)
-        if (!job->next || job->next->answer != job->answer)
-            answers[count++] = job->answer;
-    return count;
 }
 
 /* Less urgent requests don't count against it, until the reserve is used up too. */
@@ -590,7 +430,7 @@ void scheduler_submit(Scheduler *scheduler, Request *request, EventHandler *hand
         answer_fail(answer, fault);
         answer_free(answer);
     } else if (answer->request.kind == PROMPT_POOLED) {
-        pooler_submit(scheduler->pooler, answer);
+        pool_queue_submit(scheduler->pooling, answer);
     } else {
         add_job(scheduler, answer);
     }
@@ -601,7 +441,7 @@ void scheduler_cancel(Scheduler *scheduler, const void *listener) {
     for (ChoiceJob *job = scheduler->jobs; job; job = job->next)
         if (job->answer->listener == listener)
             job->answer->handler = NULL, job->answer->listener = NULL;
-    pooler_cancel(scheduler->pooler, listener);
+    pool_queue_cancel(scheduler->pooling, listener);
     cancel_unheard(scheduler);
     schedule(scheduler);
 }
@@ -618,7 +458,7 @@ void scheduler_receive(Scheduler *scheduler, const Message *message) {
         if (peers_learn(peers, message->peer, &envelope->vocabulary,
                         (Span){message->payload, message->payload_bytes}))
             review_all(scheduler);
-    } else if (!pooler_receive(scheduler->pooler, message)) {
+    } else if (!pool_queue_receive(scheduler->pooling, message)) {
         ChoiceJob *job = scheduler->jobs;
         while (job && job->number != envelope->request)
             job = job->next;
@@ -626,10 +466,12 @@ void scheduler_receive(Scheduler *scheduler, const Message *message) {
             on_answer(scheduler, job, message);
         else if (job && job->cache == message->peer && envelope->which_body == Envelope_lease_tag)
             job_change_lease(job, &envelope->lease);
+        else if (job && job->cache == message->peer && envelope->which_body == Envelope_reclaim_tag)
+            preempt_job(scheduler, job);
         else
             hear_late(scheduler, message);
     }
-    if (envelope->which_body != Envelope_generated_tag)
+    if (envelope->which_body != Envelope_generated_tag || !envelope->generated.rounds)
         schedule(scheduler);
 }
 
@@ -638,16 +480,16 @@ void scheduler_check(Scheduler *scheduler) {
     review_all(scheduler);
     for (ChoiceJob *job = scheduler->jobs; job; job = job->next)
         job->checks += job->stage == ROLE_CACHE;
+    age_requests(scheduler);
     schedule(scheduler);
 }
 
 bool scheduler_is_idle(const Scheduler *scheduler) {
-    return !scheduler->jobs && !pooler_needs(scheduler->pooler, ROLE_PREFILL, UINT64_MAX);
+    return !scheduler->jobs && !pool_queue_needs(scheduler->pooling, ROLE_PREFILL, UINT64_MAX);
 }
 
-void scheduler_fail_all(Scheduler *scheduler) {
-    Fault fault = fault_of(FAULT_UNAVAILABLE, "The gateway service stopped during this request.");
-    pooler_fail_all(scheduler->pooler, fault);
+void scheduler_fail_all(Scheduler *scheduler, Fault fault) {
+    pool_queue_fail_all(scheduler->pooling, fault);
     while (scheduler->jobs) {
         if (job_is_at_worker(scheduler->jobs))
             job_cancel(scheduler->jobs);
@@ -657,11 +499,11 @@ void scheduler_fail_all(Scheduler *scheduler) {
 
 /* The next gateway ends the leases that are left. */
 void scheduler_free(Scheduler *scheduler) {
-    scheduler_fail_all(scheduler);
+    scheduler_fail_all(scheduler, fault_of_stop());
     for (ChoiceJob *held = scheduler->held, *next; held; held = next) {
         next = held->next;
         free(held);
     }
-    pooler_free(scheduler->pooler);
+    pool_queue_free(scheduler->pooling);
     free(scheduler);
 }

@@ -5,8 +5,8 @@
  * Each choice of a request is a ChoiceJob of its own from Acquire on. Prefill's progress is
  * published too, for requests that wait to share a prefix.
  *
- * A lease is extended as its reply grows. A reply that finds no room for that, is paused to give
- * other requests their share, or loses a service goes round again from Acquire, with the prompt and
+ * A lease is extended as its reply grows. A reply that finds no room for that, makes way for
+ * another request, or loses a service goes round again from Acquire, with the prompt and
  * the reply so far as its ids. */
 #pragma once
 
@@ -16,6 +16,10 @@
 /* Running and waiting together; each choice counts as one. The places past MAX_REQUESTS are for
  * requests that are more urgent than those which fill it. */
 enum { MAX_REQUESTS = 256, MAX_ADMITTED = MAX_REQUESTS + 64 };
+
+/* Nothing starves. Whenever requests have waited for more urgent ones for AGEING_MS, the oldest of
+ * them has a turn at the most urgent one's priority, until it has decoded for TURN_MS. */
+enum { AGEING_MS = 30000, TURN_MS = 5000 };
 
 typedef struct Scheduler Scheduler;
 
@@ -38,5 +42,4 @@ void scheduler_check(Scheduler *scheduler);
 
 bool scheduler_is_idle(const Scheduler *scheduler);
 
-/* For when the gateway stops. */
-void scheduler_fail_all(Scheduler *scheduler);
+void scheduler_fail_all(Scheduler *scheduler, Fault fault);

@@ -1,4 +1,5 @@
 #include "base/memory.h"
+#include "service/rank.h"
 #include "tests/unit/unit.h"
 #include "world.h"
 
@@ -344,6 +345,47 @@ TEST(room_goes_to_the_lowest_rank) {
     }
     release(0);
     ck_assert(world.clients[1].stage == WAITING && world.clients[2].stage == LEASED);
+    close_world();
+}
+
+static void acquire_as(int c, int priority, int tokens) {
+    world.clients[c].rank = rank_of(priority, c);
+    add_run(&world.clients[c].ids, c, tokens);
+    acquire(c, 1, 0);
+}
+
+TEST(an_urgent_request_reclaims_leases_from_the_last_until_it_has_room) {
+    open_world((LeaseConfig){3 * lease_pages(201), 8, .hybrid = true, .reuse = true});
+    const Client *clients = world.clients;
+    for (int c = 0; c < 3; c++)
+        acquire_as(c, 0, 200);
+    acquire_as(3, 0, 200);
+    ck_assert(clients[3].stage == WAITING && !clients[2].is_reclaimed);
+    acquire_as(4, -1, 400);
+    for (int c = 2; c >= 1; c--) {
+        ck_assert(clients[c].is_reclaimed && !clients[c - 1].is_reclaimed);
+        release(c);
+    }
+    ck_assert(clients[4].stage == LEASED && clients[3].stage == WAITING);
+    acquire_as(5, -1, 400); /* for which the one that is left would not do */
+    ck_assert(clients[5].stage == WAITING && !clients[0].is_reclaimed);
+    leases_rerank(world.leases, 3, rank_of(-1, 3));
+    ck_assert(clients[0].is_reclaimed);
+    release(0);
+    ck_assert(clients[3].stage == LEASED);
+    close_world();
+}
+
+TEST(an_urgent_request_waits_for_no_leader_burst_or_extension_that_is_less_so) {
+    open_world((LeaseConfig){lease_least_pages(1200), 4, .hybrid = false, .reuse = true});
+    world.busy_leases = 2;
+    acquire_as(0, 0, 300);
+    acquire_as(1, 0, 100);
+    prefill(1);
+    extend(1, 1100);
+    add_run(&world.clients[2].ids, 0, 300);
+    acquire_as(2, -1, 1);
+    ck_assert(world.clients[2].stage == LEASED && !world.clients[1].is_reclaimed);
     close_world();
 }
 

@@ -1,6 +1,7 @@
 #include "world.h"
 
 #include "base/memory.h"
+#include "service/rank.h"
 #include "tests/unit/unit.h"
 
 World world;
@@ -8,6 +9,11 @@ World world;
 static void on_lease(void *context, uint64_t request, const Lease *lease) {
     (void)context;
     Client *client = &world.clients[(uint32_t)request];
+    if (!lease) {
+        ck_assert(client->stage >= LEASED && !client->is_reclaimed);
+        client->is_reclaimed = true;
+        return;
+    }
     if (client->stage == PREFILLED) {
         size_t known = client->lease.pages_count * sizeof *lease->pages;
         ck_assert_mem_eq(lease->pages, client->lease.pages, known);
@@ -34,6 +40,7 @@ void open_world(LeaseConfig config) {
 void acquire_with(int c, Acquire message) {
     Client *client = &world.clients[c];
     client->stage = WAITING;
+    client->is_reclaimed = false;
     client->computed = 0;
     message.salt[0] = client->tenant;
     message.rank = client->rank;
@@ -167,7 +174,8 @@ static void ask_at_random(int c, Random *random) {
     ids_free(ids);
     *ids = next;
     world.clients[c].tenant = random_below(random, 4) ? 0 : 'a';
-    world.clients[c].rank = random_below(random, 4);
+    int order = random_below(random, 4);
+    world.clients[c].rank = rank_of(order / 2, order);
     world.busy_leases = random_below(random, 3);
     acquire(c, random_below(random, 100), random_below(random, (int)ids->count));
 }
@@ -177,7 +185,7 @@ int act_at_random(Random *random) {
     Client *client = &world.clients[c];
     if (client->stage == IDLE) {
         ask_at_random(c, random);
-    } else if (random_below(random, 12) == 0) {
+    } else if (random_below(random, client->is_reclaimed ? 2 : 12) == 0) {
         release(c);
     } else if (client->stage == LEASED) {
         cached = client->computed == client->lease.cached ? client->lease.cached : 0;

@@ -13,7 +13,7 @@ typedef struct {
     IdList ids;
     Lease lease; /* as the worker knows it */
     Lease news;  /* a changed one, on its way there */
-    bool has_news;
+    bool has_news, is_reclaimed;
     char tenant; /* its salt, which the hashes start from */
     int computed;
     uint64_t rank;

@@ -1,4 +1,5 @@
 #include "base/random.h"
+#include "service/rank.h"
 #include "services/prefill/queue.h"
 #include "tests/unit/unit.h"
 
@@ -46,9 +47,9 @@ TEST_EACH(a_short_suffix_waits_for_at_most_one_chunk, 8) {
     queue_abandon(&queue, -1);
 }
 
-TEST_EACH(a_stream_of_short_prompts_does_not_stop_a_long_one_of_any_rank, 2) {
+TEST_EACH(a_stream_of_short_prompts_does_not_stop_a_long_one_that_came_at_any_time, 2) {
     PrefillQueue queue = {.chunk_rows = CHUNK};
-    add_job(&queue, 0, &(PrefillJob){.rank = _i ? UINT64_MAX : 0}, LONGEST);
+    add_job(&queue, 0, &(PrefillJob){.rank = _i ? UINT32_MAX : 0}, LONGEST);
     for (int chunk = 1; queue_find(&queue, 0); chunk++) {
         ck_assert_int_le(chunk, 3 * LONGEST / CHUNK);
         if (LIST_NEXT(LIST_FIRST(&queue.prompts), link) == NULL)
@@ -93,6 +94,21 @@ TEST(spare_rows_go_by_rank_to_prompts_that_end_in_them) {
     ck_assert_uint_eq(run_pass(&queue), 1 << 0 | 1 << 2 | 1 << 4);
     ck_assert_uint_eq(run_pass(&queue), 1 << 3);
     queue_abandon(&queue, -1);
+}
+
+TEST(only_the_most_urgent_prompts_are_computed_and_none_that_is_held) {
+    PrefillQueue queue = {.chunk_rows = CHUNK, .hold = rank_of(0, 0)};
+    add_job(&queue, 0, &(PrefillJob){.rank = rank_of(0, 1)}, 1);
+    add_job(&queue, 1, &(PrefillJob){.rank = rank_of(0, 2)}, 1);
+    ck_assert(!queue_has_work(&queue));
+    add_job(&queue, 2, &(PrefillJob){.rank = rank_of(-1, 3)}, 3 * CHUNK + 1);
+    for (int i = 0; i < 4; i++)
+        ck_assert(queue_has_work(&queue) && run_pass(&queue) == 1 << 2);
+    ck_assert(!queue_has_work(&queue));
+    queue_rerank(&queue, queue_find(&queue, 1), rank_of(-1, 2));
+    ck_assert(queue_has_work(&queue) && run_pass(&queue) == 1 << 1);
+    queue_abandon(&queue, 0);
+    ck_assert(queue_has_work(&queue) && run_pass(&queue) == 1 << 0);
 }
 
 TEST(a_pass_holds_no_more_prompts_than_the_prefiller_takes) {

@@ -1,7 +1,6 @@
-#include "pooler.h"
+#include "pool_queue.h"
 
 #include <inttypes.h>
-#include <math.h>
 #include <sys/queue.h>
 
 #include "blame.h"
@@ -43,7 +42,7 @@ typedef struct PoolPass {
     int requests; /* that it was made from; the inputs of each are neighbours */
 } PoolPass;
 
-struct Pooler {
+struct PoolQueue {
     Peers *peers;
     uint32_t *last_number;
     TAILQ_HEAD(, PoolRequest) requests; /* oldest first */
@@ -51,8 +50,8 @@ struct Pooler {
     bool jumped; /* the last pass was not led by the request of lowest rank */
 };
 
-static uint64_t next_number(const Pooler *pooler) {
-    return (uint64_t)pooler->peers->gateway << 32 | ++*pooler->last_number;
+static uint64_t next_number(const PoolQueue *queue) {
+    return (uint64_t)queue->peers->gateway << 32 | ++*queue->last_number;
 }
 
 static bool is_encoded(const PoolRequest *request) {
@@ -62,16 +61,16 @@ static bool is_encoded(const PoolRequest *request) {
 /* Ending */
 
 /* A piece takes memory on its way to the tokenizer, so its request counts until it is back. */
-static void remove_ended(Pooler *pooler) {
-    for (PoolRequest *request = TAILQ_FIRST(&pooler->requests), *next; request; request = next) {
+static void remove_ended(PoolQueue *queue) {
+    for (PoolRequest *request = TAILQ_FIRST(&queue->requests), *next; request; request = next) {
         next = TAILQ_NEXT(request, link);
         if (request->answer->handler || request->tokenizer)
             continue;
         PoolPass *pass;
-        LIST_FOREACH(pass, &pooler->passes, link)
+        LIST_FOREACH(pass, &queue->passes, link)
             for (PassInput *input = pass->inputs; input < pass->inputs + pass->count; input++)
                 input->request = input->request == request ? NULL : input->request;
-        TAILQ_REMOVE(&pooler->requests, request, link);
+        TAILQ_REMOVE(&queue->requests, request, link);
         answer_free(request->answer);
         free(request->states);
         free(request);
@@ -92,7 +91,8 @@ static bool check_input(const PoolInputs *inputs, int index, Fault *fault) {
     if (header->length > 0 && header->length <= most)
         return true;
     char field[sizeof fault->field];
-    snprintf(field, sizeof field, inputs->is_single ? "%s" : "%s[%d]", inputs->field, index);
+    snprintf(field, sizeof field, inputs->is_single ? "%s" : "%s[%d]",
+             inputs->settings.has_query ? "documents" : "input", index);
     if (header->full_length <= most)
         *fault = fault_of(FAULT_INVALID, "'%s' has no tokens.", field);
     else if (inputs->settings.truncation != TRUNCATE_NONE)
@@ -129,7 +129,7 @@ static void take_encoded(PoolRequest *request, int count) {
         answer_finish_pooling(request->answer);
 }
 
-static bool send_piece(const Pooler *pooler, PoolRequest *request, uint64_t tokenizer) {
+static bool send_piece(const PoolQueue *queue, PoolRequest *request, uint64_t tokenizer) {
     const PoolInputs *inputs = request->inputs;
     const uint32_t *lengths = inputs->lengths + request->encoded;
     int count = 1, most = MIN(PIECE_INPUTS, inputs->count - request->encoded);
@@ -146,24 +146,24 @@ static bool send_piece(const Pooler *pooler, PoolRequest *request, uint64_t toke
     text_add(&payload, span_of(&inputs->query));
     buffer_add(&payload, buffer_text(&inputs->texts) + request->text_start, bytes);
 
-    Envelope envelope = {.request = request->number = next_number(pooler),
+    Envelope envelope = {.request = request->number = next_number(queue),
                          .which_body = Envelope_encode_batch_tag,
                          .encode_batch = inputs->settings};
     envelope.encode_batch.count = request->piece_inputs = count;
-    if (peers_send(pooler->peers, tokenizer, &envelope, span_of(&payload)))
+    if (peers_send(queue->peers, tokenizer, &envelope, span_of(&payload)))
         request->tokenizer = tokenizer;
     return request->tokenizer;
 }
 
-static void dispatch_pieces(const Pooler *pooler) {
-    const Member *tokenizer = peers_first(pooler->peers, ROLE_TOKENIZER);
-    while (tokenizer && pooler_load(pooler, tokenizer->peer) < TOKENIZER_PIECES) {
+static void dispatch_pieces(const PoolQueue *queue) {
+    const Member *tokenizer = peers_first(queue->peers, ROLE_TOKENIZER);
+    while (tokenizer && pool_queue_load(queue, tokenizer->peer) < TOKENIZER_PIECES) {
         PoolRequest *best = NULL, *request;
-        TAILQ_FOREACH(request, &pooler->requests, link)
+        TAILQ_FOREACH(request, &queue->requests, link)
             if (!is_encoded(request) && !request->tokenizer &&
                 (!best || request->answer->rank < best->answer->rank))
                 best = request;
-        if (!best || !send_piece(pooler, best, tokenizer->peer))
+        if (!best || !send_piece(queue, best, tokenizer->peer))
             return;
     }
 }
@@ -195,18 +195,18 @@ static void on_piece(PoolRequest *request, const Message *message) {
 
 /* Of the most urgent requests, the one of lowest rank and the one with least left lead in turn. So
  * a query doesn't wait for a corpus, and no corpus starves. NULL if none waits. */
-static PoolRequest *choose_leader(Pooler *pooler) {
+static PoolRequest *choose_leader(PoolQueue *queue) {
     PoolRequest *first = NULL, *request;
-    TAILQ_FOREACH(request, &pooler->requests, link)
+    TAILQ_FOREACH(request, &queue->requests, link)
         if (request->unsent_tokens && (!first || request->answer->rank < first->answer->rank))
             first = request;
     PoolRequest *least = first;
-    TAILQ_FOREACH(request, &pooler->requests, link)
+    TAILQ_FOREACH(request, &queue->requests, link)
         if (request->unsent_tokens && request->unsent_tokens < least->unsent_tokens &&
             rank_priority(request->answer->rank) == rank_priority(first->answer->rank))
             least = request;
-    pooler->jumped = !pooler->jumped && least != first;
-    return pooler->jumped ? least : first;
+    queue->jumped = !queue->jumped && least != first;
+    return queue->jumped ? least : first;
 }
 
 /* Adds the request's next inputs while they fit. */
@@ -229,10 +229,11 @@ static void fill_pass(PoolPass *pass, PoolRequest *request, int rows) {
 
 /* Rows that the leader leaves go to the others of its priority: first to those that end in them.
  * Less urgent inputs would only delay it. */
-static void share_pass(const Pooler *pooler, PoolPass *pass, const PoolRequest *leader, int rows) {
+static void share_pass(const PoolQueue *queue, PoolPass *pass, const PoolRequest *leader,
+                       int rows) {
     PoolRequest *request;
     for (int takes_parts = 0; takes_parts <= 1; takes_parts++)
-        TAILQ_FOREACH(request, &pooler->requests, link)
+        TAILQ_FOREACH(request, &queue->requests, link)
             if (request->unsent_tokens && !request->is_suspect &&
                 rank_priority(request->answer->rank) == rank_priority(leader->answer->rank) &&
                 (takes_parts || (int64_t)request->unsent_tokens <= rows - pass->tokens))
@@ -252,7 +253,7 @@ static void take_back(PoolPass *pass) {
     free_pass(pass);
 }
 
-static bool send_pass(const Pooler *pooler, const PoolPass *pass) {
+static bool send_pass(const PoolQueue *queue, const PoolPass *pass) {
     AUTO(buffer_free) Buffer payload = {0};
     const PassInput *end = pass->inputs + pass->count;
     for (const PassInput *input = pass->inputs; input < end; input++)
@@ -266,48 +267,33 @@ static bool send_pass(const Pooler *pooler, const PoolPass *pass) {
     Envelope envelope = {.request = pass->number,
                          .which_body = Envelope_pool_job_tag,
                          .pool_job.count = pass->count};
-    return peers_send(pooler->peers, pass->worker, &envelope, span_of(&payload));
+    return peers_send(queue->peers, pass->worker, &envelope, span_of(&payload));
 }
 
-static void dispatch_passes(Pooler *pooler) {
-    const Peers *peers = pooler->peers;
+static void dispatch_passes(PoolQueue *queue) {
+    const Peers *peers = queue->peers;
     for (int load = 0; load < WORKER_PASSES; load++) {
         for (const Member *worker = peers->members; worker < peers->members + peers->count;
              worker++) {
             if (!member_gets_work(peers, worker, ROLE_PREFILL) ||
-                pooler_load(pooler, worker->peer) > load)
+                pool_queue_load(queue, worker->peer) > load)
                 continue;
-            PoolRequest *leader = choose_leader(pooler);
+            PoolRequest *leader = choose_leader(queue);
             if (!leader)
                 return;
             PoolPass *pass = xcalloc(1, sizeof *pass);
-            *pass = (PoolPass){.worker = worker->peer, .number = next_number(pooler)};
-            LIST_INSERT_HEAD(&pooler->passes, pass, link);
+            *pass = (PoolPass){.worker = worker->peer, .number = next_number(queue)};
+            LIST_INSERT_HEAD(&queue->passes, pass, link);
             fill_pass(pass, leader, peers->model.pool_rows);
             if (!leader->is_suspect)
-                share_pass(pooler, pass, leader, peers->model.pool_rows);
-            if (!send_pass(pooler, pass))
+                share_pass(queue, pass, leader, peers->model.pool_rows);
+            if (!send_pass(queue, pass))
                 take_back(pass);
         }
     }
 }
 
 /* The end of a pass */
-
-static void take_values(const PassInput *input, const float *values, int width) {
-    PoolRequest *request = input->request;
-    bool is_finite = true;
-    for (int i = 0; i < width; i++)
-        is_finite &= isfinite(values[i]) != 0;
-    memcpy(request->inputs->values + (size_t)input->index * (size_t)width, values,
-           (size_t)width * sizeof *values);
-    if (!is_finite)
-        answer_fail(request->answer,
-                    fault_of(FAULT_INTERNAL, "The model's result for input %d is not finite.",
-                             input->index));
-    else if (--request->unfinished == 0)
-        answer_finish_pooling(request->answer);
-}
 
 /* A failure among several requests proves nothing of any, so each tries again alone. */
 static void fail_pass(PoolPass *pass, const Fault *fault) {
@@ -321,11 +307,11 @@ static void fail_pass(PoolPass *pass, const Fault *fault) {
     take_back(pass);
 }
 
-static void on_pass(const Pooler *pooler, PoolPass *pass, const Message *message) {
+static void on_pass(const PoolQueue *queue, PoolPass *pass, const Message *message) {
     const Envelope *envelope = message->envelope;
-    int width = pooler->peers->model.width;
+    size_t width = (size_t)queue->peers->model.width;
     if (envelope->which_body == Envelope_failure_tag ||
-        message->payload_bytes != (size_t)pass->count * (size_t)width * sizeof(float)) {
+        message->payload_bytes != (size_t)pass->count * width * sizeof(float)) {
         Fault fault = envelope->which_body == Envelope_failure_tag
                           ? fault_of_failure(&envelope->failure, ROLE_PREFILL)
                           : fault_of(FAULT_INTERNAL, "The prefill service sent malformed results.");
@@ -335,12 +321,15 @@ static void on_pass(const Pooler *pooler, PoolPass *pass, const Message *message
     const float *values = message->payload;
     for (const PassInput *input = pass->inputs; input < pass->inputs + pass->count;
          input++, values += width) {
-        if (!input->request || !input->request->answer->handler)
+        PoolRequest *request = input->request;
+        if (!request)
             continue;
-        input->request->answer->usage.prompt_device_ms +=
-            envelope->pooled.device_ms * input->request->inputs->headers[input->index].length /
-            (double)pass->tokens;
-        take_values(input, values, width);
+        double share = request->inputs->headers[input->index].length / (double)pass->tokens;
+        request->answer->usage.prompt_device_ms += share * envelope->pooled.device_ms;
+        memcpy(request->inputs->values + (size_t)input->index * width, values,
+               width * sizeof *values);
+        if (--request->unfinished == 0 && request->answer->handler)
+            answer_finish_pooling(request->answer);
     }
     free_pass(pass);
 }
@@ -353,17 +342,17 @@ static bool is_lost(const Peers *peers, Role role, uint64_t peer) {
     return !member || (member->is_silent && other && !other->is_silent);
 }
 
-static void note_loss(const Pooler *pooler, Role role, uint64_t number) {
-    pooler->peers->resumes++;
+static void note_loss(const PoolQueue *queue, Role role, uint64_t number) {
+    queue->peers->resumes++;
     log_info("request %016" PRIx64 " has lost its %s service, and goes on", number,
              role_name(role));
 }
 
-static void review_pass(const Pooler *pooler, PoolPass *pass) {
-    if (!is_lost(pooler->peers, ROLE_PREFILL, pass->worker))
+static void review_pass(const PoolQueue *queue, PoolPass *pass) {
+    if (!is_lost(queue->peers, ROLE_PREFILL, pass->worker))
         return;
-    note_loss(pooler, ROLE_PREFILL, pass->number);
-    if (!blame_suspects(pooler->peers, ROLE_PREFILL, pass->worker, pass->number)) {
+    note_loss(queue, ROLE_PREFILL, pass->number);
+    if (!blame_suspects(queue->peers, ROLE_PREFILL, pass->worker, pass->number)) {
         take_back(pass);
         return;
     }
@@ -372,11 +361,11 @@ static void review_pass(const Pooler *pooler, PoolPass *pass) {
     fail_pass(pass, alone && ++alone->faults == MAX_FAULTS ? &fault : NULL);
 }
 
-static void review_request(const Pooler *pooler, PoolRequest *request) {
-    const Peers *peers = pooler->peers;
+static void review_request(const PoolQueue *queue, PoolRequest *request) {
+    const Peers *peers = queue->peers;
     Answer *answer = request->answer;
     if (request->tokenizer && is_lost(peers, ROLE_TOKENIZER, request->tokenizer)) {
-        note_loss(pooler, ROLE_TOKENIZER, request->number);
+        note_loss(queue, ROLE_TOKENIZER, request->number);
         if (blame_suspects(peers, ROLE_TOKENIZER, request->tokenizer, request->number) &&
             ++request->faults == MAX_FAULTS)
             answer_fail(answer, fault_of_crashes(ROLE_TOKENIZER, request->number));
@@ -387,34 +376,34 @@ static void review_request(const Pooler *pooler, PoolRequest *request) {
         answer_fail(answer, fault_of_absence(awaited));
 }
 
-void pooler_review(Pooler *pooler) {
-    for (PoolPass *pass = LIST_FIRST(&pooler->passes), *next; pass; pass = next) {
+void pool_queue_review(PoolQueue *queue) {
+    for (PoolPass *pass = LIST_FIRST(&queue->passes), *next; pass; pass = next) {
         next = LIST_NEXT(pass, link);
-        review_pass(pooler, pass);
+        review_pass(queue, pass);
     }
     PoolRequest *request;
-    TAILQ_FOREACH(request, &pooler->requests, link)
-        review_request(pooler, request);
+    TAILQ_FOREACH(request, &queue->requests, link)
+        review_request(queue, request);
 }
 
 /* From the scheduler */
 
-Pooler *pooler_new(Peers *peers, uint32_t *last_number) {
-    Pooler *pooler = xcalloc(1, sizeof *pooler);
-    pooler->peers = peers;
-    pooler->last_number = last_number;
-    TAILQ_INIT(&pooler->requests);
-    return pooler;
+PoolQueue *pool_queue_new(Peers *peers, uint32_t *last_number) {
+    PoolQueue *queue = xcalloc(1, sizeof *queue);
+    queue->peers = peers;
+    queue->last_number = last_number;
+    TAILQ_INIT(&queue->requests);
+    return queue;
 }
 
-void pooler_free(Pooler *pooler) {
-    REQUIRE(TAILQ_EMPTY(&pooler->requests));
-    while (!LIST_EMPTY(&pooler->passes))
-        free_pass(LIST_FIRST(&pooler->passes));
-    free(pooler);
+void pool_queue_free(PoolQueue *queue) {
+    REQUIRE(TAILQ_EMPTY(&queue->requests));
+    while (!LIST_EMPTY(&queue->passes))
+        free_pass(LIST_FIRST(&queue->passes));
+    free(queue);
 }
 
-void pooler_submit(Pooler *pooler, Answer *answer) {
+void pool_queue_submit(PoolQueue *queue, Answer *answer) {
     PoolInputs *inputs = &answer->request.inputs;
     PoolRequest *request = xmalloc(sizeof *request);
     size_t count = (size_t)inputs->count;
@@ -422,31 +411,31 @@ void pooler_submit(Pooler *pooler, Answer *answer) {
                              .inputs = inputs,
                              .states = xcalloc(count + 1, sizeof *request->states),
                              .unfinished = inputs->count};
-    TAILQ_INSERT_TAIL(&pooler->requests, request, link);
+    TAILQ_INSERT_TAIL(&queue->requests, request, link);
     if (inputs->lengths)
         inputs->headers = xcalloc(count, sizeof *inputs->headers);
     else
         take_encoded(request, inputs->count);
 }
 
-void pooler_cancel(Pooler *pooler, const void *listener) {
+void pool_queue_cancel(PoolQueue *queue, const void *listener) {
     PoolRequest *request;
-    TAILQ_FOREACH(request, &pooler->requests, link)
+    TAILQ_FOREACH(request, &queue->requests, link)
         if (request->answer->listener == listener)
             request->answer->handler = NULL, request->answer->listener = NULL;
 }
 
-bool pooler_receive(Pooler *pooler, const Message *message) {
+bool pool_queue_receive(PoolQueue *queue, const Message *message) {
     uint64_t number = message->envelope->request;
     PoolPass *pass;
-    LIST_FOREACH(pass, &pooler->passes, link) {
+    LIST_FOREACH(pass, &queue->passes, link) {
         if (pass->number == number && pass->worker == message->peer) {
-            on_pass(pooler, pass, message);
+            on_pass(queue, pass, message);
             return true;
         }
     }
     PoolRequest *request;
-    TAILQ_FOREACH(request, &pooler->requests, link) {
+    TAILQ_FOREACH(request, &queue->requests, link) {
         if (request->number == number && request->tokenizer == message->peer) {
             on_piece(request, message);
             return true;
@@ -455,45 +444,45 @@ bool pooler_receive(Pooler *pooler, const Message *message) {
     return false;
 }
 
-void pooler_dispatch(Pooler *pooler) {
-    remove_ended(pooler);
-    if (TAILQ_EMPTY(&pooler->requests))
+void pool_queue_dispatch(PoolQueue *queue) {
+    remove_ended(queue);
+    if (TAILQ_EMPTY(&queue->requests))
         return;
-    dispatch_pieces(pooler);
-    dispatch_passes(pooler);
+    dispatch_pieces(queue);
+    dispatch_passes(queue);
 }
 
-void pooler_fail_all(Pooler *pooler, Fault fault) {
+void pool_queue_fail_all(PoolQueue *queue, Fault fault) {
     PoolRequest *request;
-    TAILQ_FOREACH(request, &pooler->requests, link) {
+    TAILQ_FOREACH(request, &queue->requests, link) {
         answer_fail(request->answer, fault);
         request->tokenizer = 0;
     }
-    remove_ended(pooler);
+    remove_ended(queue);
 }
 
-int pooler_list(const Pooler *pooler, Answer **answers) {
+int pool_queue_list(const PoolQueue *queue, Answer **answers) {
     int count = 0;
     const PoolRequest *request;
-    TAILQ_FOREACH(request, &pooler->requests, link)
+    TAILQ_FOREACH(request, &queue->requests, link)
         answers[count++] = request->answer;
     return count;
 }
 
-int pooler_load(const Pooler *pooler, uint64_t peer) {
+int pool_queue_load(const PoolQueue *queue, uint64_t peer) {
     int load = 0;
     const PoolPass *pass;
-    LIST_FOREACH(pass, &pooler->passes, link)
+    LIST_FOREACH(pass, &queue->passes, link)
         load += pass->worker == peer;
     const PoolRequest *request;
-    TAILQ_FOREACH(request, &pooler->requests, link)
+    TAILQ_FOREACH(request, &queue->requests, link)
         load += request->tokenizer == peer;
     return load;
 }
 
-bool pooler_needs(const Pooler *pooler, Role role, uint64_t before_serial) {
+bool pool_queue_needs(const PoolQueue *queue, Role role, uint64_t before_serial) {
     const PoolRequest *request;
-    TAILQ_FOREACH(request, &pooler->requests, link)
+    TAILQ_FOREACH(request, &queue->requests, link)
         if (request->answer->serial < before_serial &&
             (role != ROLE_TOKENIZER || !is_encoded(request)))
             return true;

@@ -19,32 +19,32 @@ enum {
     WORKER_PASSES = 2,
 };
 
-typedef struct Pooler Pooler;
+typedef struct PoolQueue PoolQueue;
 
 /* `last_number` is the low half of the last request number that this gateway used. */
-Pooler *pooler_new(Peers *peers, uint32_t *last_number);
-void pooler_free(Pooler *pooler);
+PoolQueue *pool_queue_new(Peers *peers, uint32_t *last_number);
+void pool_queue_free(PoolQueue *queue);
 
 /* Takes over the answer, which has its rank. */
-void pooler_submit(Pooler *pooler, Answer *answer);
-void pooler_cancel(Pooler *pooler, const void *listener);
+void pool_queue_submit(PoolQueue *queue, Answer *answer);
+void pool_queue_cancel(PoolQueue *queue, const void *listener);
 
 /* False if the message is not about a piece or a pass. */
-bool pooler_receive(Pooler *pooler, const Message *message);
+bool pool_queue_receive(PoolQueue *queue, const Message *message);
 
 /* Takes back what services that are dead or silent held. */
-void pooler_review(Pooler *pooler);
+void pool_queue_review(PoolQueue *queue);
 
 /* Hands out pieces and passes. Call it after any change. */
-void pooler_dispatch(Pooler *pooler);
+void pool_queue_dispatch(PoolQueue *queue);
 
-void pooler_fail_all(Pooler *pooler, Fault fault);
+void pool_queue_fail_all(PoolQueue *queue, Fault fault);
 
 /* Lists its requests, oldest first, and gives their count. */
-int pooler_list(const Pooler *pooler, Answer **answers);
+int pool_queue_list(const PoolQueue *queue, Answer **answers);
 
 /* The pieces or passes that a service holds. */
-int pooler_load(const Pooler *pooler, uint64_t peer);
+int pool_queue_load(const PoolQueue *queue, uint64_t peer);
 
 /* Whether a request with a lower serial than that has yet to be done with the role. */
-bool pooler_needs(const Pooler *pooler, Role role, uint64_t before_serial);
+bool pool_queue_needs(const PoolQueue *queue, Role role, uint64_t before_serial);
