@@ -92,6 +92,10 @@ void response_write(Response *response, const Event *event, Buffer *out) {
         dialect->write_ids(event->ids, out);
         return;
     }
+    if (event->kind == EVENT_POOLED) {
+        dialect->write_pooled(response, event->usage, out);
+        return;
+    }
     ReplyEvent reply = {response, event, .choice = &response->choices[event->choice]};
     if (event->logprobs.tokens && dialect->take_logprobs)
         dialect->take_logprobs(&reply);

@@ -83,6 +83,7 @@ struct Dialect {
     /* The body of a response that is not streamed. */
     void (*write_fault)(const Fault *fault, Buffer *out);
     void (*write_ids)(const IdList *ids, Buffer *out);
+    void (*write_pooled)(const Response *response, const Usage *usage, Buffer *out);
     ReplyWriter *write_whole; /* once every choice has finished */
 
     /* The server-sent events of one that is. */
@@ -110,9 +111,10 @@ void response_free(Response *response);
 
 /* The dialects, and the reader of each route. Responses is served without stored state. */
 
-extern const Dialect openai_dialect, responses_dialect, anthropic_dialect;
+extern const Dialect openai_dialect, responses_dialect, anthropic_dialect, pooling_dialect;
 RequestReader openai_read_chat, openai_read_completion, openai_read_tokenize;
 RequestReader responses_read, responses_read_count;
 RequestReader anthropic_read_message, anthropic_read_count;
+RequestReader embeddings_read, rerank_read;
 
 void openai_write_fault(const Fault *fault, Buffer *out);

@@ -49,9 +49,11 @@ typedef struct {
     Response response;
     size_t held_bytes;
 
-    /* Of an `encode_only` request. */
+    /* Of a request whose only event is written off the loop. */
+    Event result;
     IdList ids;
-    Buffer ids_json;
+    Usage usage;
+    Buffer result_json;
 } Listener;
 
 void relay_send_fault(Exchange *exchange, const Dialect *dialect, const Fault *fault) {
@@ -116,19 +118,18 @@ static void on_silence(void *context) {
     exchange_send_events(listener->exchange, span_of(&text));
 }
 
-/* Off the loop: the context does not limit these ids. */
-static void write_ids(void *context) {
+/* Off the loop: the context limits neither a list of tokens nor one of vectors. */
+static void write_result(void *context) {
     Listener *listener = context;
-    response_write(&listener->response, &(Event){.kind = EVENT_ENCODED, .ids = &listener->ids},
-                   &listener->ids_json);
+    response_write(&listener->response, &listener->result, &listener->result_json);
     ids_free(&listener->ids);
 }
 
-static void send_ids(void *context) {
+static void send_result(void *context) {
     Listener *listener = context;
     if (listener->exchange)
-        exchange_send_json(listener->exchange, 200, &listener->ids_json);
-    buffer_free(&listener->ids_json);
+        exchange_send_json(listener->exchange, 200, &listener->result_json);
+    buffer_free(&listener->result_json);
     end_response(listener);
 }
 
@@ -155,10 +156,14 @@ static void send_event(Listener *listener, const Event *event) {
 static void on_event(void *context, const Event *event) {
     Listener *listener = context;
     listener->is_scheduled = !event_is_last(event);
-    if (event->kind == EVENT_ENCODED) {
-        ids_add(&listener->ids, event->ids->ids, event->ids->count);
-        offload_run(listener->api->offload, event->ids->count * sizeof(int32_t), write_ids,
-                    send_ids, listener);
+    if (event->kind == EVENT_ENCODED || event->kind == EVENT_POOLED) {
+        listener->result = (Event){event->kind, .ids = &listener->ids, .usage = &listener->usage};
+        if (event->ids)
+            ids_add(&listener->ids, event->ids->ids, event->ids->count);
+        else
+            listener->usage = *event->usage;
+        size_t bytes = event->ids ? event->ids->count * sizeof(int32_t) : listener->held_bytes;
+        offload_run(listener->api->offload, bytes, write_result, send_result, listener);
         return;
     }
     if (event->kind == EVENT_FAILED)
@@ -172,18 +177,20 @@ static void on_event(void *context, const Event *event) {
 /* Reading */
 
 static bool check_running(const Api *api, Fault *fault) {
-    return !api->is_stopping ||
-           fault_set(fault, FAULT_UNAVAILABLE, "The gateway service stopped during this request.");
+    if (api->is_stopping)
+        *fault = fault_of_stop();
+    return !api->is_stopping;
 }
 
 static bool reserve_memory(Listener *listener) {
     /* The text is in the prompt, and again in a message or in a response that repeats it. */
     size_t bytes = 2 * listener->body->text.length + json_memory(listener->request.tools) +
-                   json_memory(listener->request.constraint);
+                   json_memory(listener->request.constraint) + listener->request.inputs.bytes;
     if (bytes > LARGE_REQUEST_BUDGET)
-        return fault_set(&listener->fault, FAULT_TOO_LARGE,
-                         "The request and its tools would take more than %d MiB of memory.",
-                         LARGE_REQUEST_BUDGET >> 20);
+        return fault_set(
+            &listener->fault, FAULT_TOO_LARGE,
+            "The request, with its tools or results, would take more than %d MiB of memory.",
+            LARGE_REQUEST_BUDGET >> 20);
     listener->held_bytes = bytes;
     size_t large = large_part(bytes);
     size_t others = atomic_fetch_add(&listener->api->large_bytes, large);

@@ -357,7 +357,10 @@ Capabilities peers_capabilities(const Peers *peers) {
                           .vocab_limit = MIN(info->count, peers->model.vocab_size),
                           .takes_tools = info->call_format != CALL_FORMAT_NONE,
                           .defaults = &info->defaults,
-                          .call_format = info->call_format};
+                          .call_format = info->call_format,
+                          .width = peers->model.width,
+                          .normalized = peers->model.normalized,
+                          .vocabulary = info};
     memcpy(model.no_images, peers->model.no_images, sizeof model.no_images);
     return model;
 }
