@@ -188,17 +188,15 @@ def cramped_server(build, model, spare_mib):
 
 
 def check_that_an_urgent_request_takes_the_memory(server):
-    """The pools hold one of these prompts at a time."""
-    prompts = [ids(f"filling {i}", CONTEXT - 20 + i) for i in range(3)]
+    """The pools are too small for the first six."""
+    prompts = [ids(f"filling {i}", CONTEXT - 20 + i) for i in range(7)]
     before = server.metric("coppice_preemptions_total")
-    with server.paused("decode"):
-        opened = [begin(server, prompts[0]), begin(server, prompts[1])]
-        wait_for_prefills(server, 1)
-        opened.append(begin(server, prompts[2], priority=-1))
+    with server.paused("prefill"):
+        opened = [begin(server, prompt, priority=-(i == 6)) for i, prompt in enumerate(prompts)]
         wait_until(lambda: server.metric("coppice_preemptions_total") > before, "the cache to ask")
     turns = [(prompt, *outcome(each)) for prompt, each in zip(prompts, opened, strict=True)]
-    ended = [count - (CONTEXT - 20) for _, count in endings(server)[-3:]]
-    assert ended.index(2) < ended.index(1)
+    ended = [count - (CONTEXT - 20) for _, count in endings(server)[-7:]]
+    assert ended.index(6) < ended.index(5)
     return turns
 
 

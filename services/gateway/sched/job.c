@@ -176,6 +176,7 @@ void job_decode(ChoiceJob *job, const Member *worker) {
     AUTO(buffer_free) Buffer payload = {0};
     buffer_add(&payload, job->ids.ids, job->ids.count * sizeof(int32_t));
     buffer_add(&payload, buffer_text(&answer->constraint), answer->constraint.length);
+    job->had_place = true;
     hand_to(job, ROLE_DECODE, worker, &envelope, span_of(&payload));
 }
 

@@ -22,6 +22,7 @@ struct ChoiceJob {
     uint64_t serial; /* the request's, in the order of arrival */
     uint64_t rank;   /* as in service/rank.h */
     bool is_paused;  /* its request has its share of the places, so it asks for no lease */
+    bool had_place;  /* in a batch */
 
     uint64_t number; /* fresh for each lease, so that late messages about an old one miss */
     Role stage;      /* the role of the service whose answer it awaits */

@@ -120,7 +120,7 @@ static void enforce_share(Scheduler *scheduler, const FairShare *share) {
  * can't if it lacks room, which those that wait for the place may hold. */
 static bool claims_place(const ChoiceJob *job) {
     return job_awaits_place(job) ||
-           (job_has_begun(job) && job->stage != ROLE_DECODE && !job->is_paused && !lacks_room(job));
+           (job->had_place && job->stage != ROLE_DECODE && !job->is_paused && !lacks_room(job));
 }
 
 static ChoiceJob *next_claimant(const Scheduler *scheduler, uint64_t after_rank) {
