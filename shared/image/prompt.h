@@ -15,8 +15,8 @@ typedef struct {
 } ImageHash;
 
 typedef struct {
-    /* SHA-256: of the file, on the way to the tokenizer; from there on, of that and the settings of
-     * the processor. Equal hashes then mean equal embeddings. */
+    /* SHA-256: of the file and any salt, on the way to the tokenizer; from there on, of that and
+     * the settings of the processor. Equal hashes then mean equal embeddings. */
     ImageHash hash;
     int32_t number;        /* its place among the request's images */
     int32_t width, height; /* as in ImageHeader */

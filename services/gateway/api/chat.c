@@ -255,6 +255,7 @@ void chat_read(Reading *reading) {
     request->kind = PROMPT_CHAT;
     conversation_refuse_medium(conversation);
     generation_read(reading);
+    images_add_salt(&request->images, span_of(&request->salt));
     bool included = field_flag(field_member(body, "include_reasoning"), true);
     reading->response->hides_reasoning =
         field_flag(field_find(body, "reasoning.exclude"), !included);

@@ -129,9 +129,6 @@ void content_read_part(ChatContent *content, Field part);
 /* A part, or a string of base64. One that the model can't be shown leaves a note. */
 void content_read_image(ChatContent *content, Field part);
 
-/* Gives the image's number, or -1 after a fault. In images.c. */
-int images_add(RequestImages *images, Field part);
-
 /* A fault for the newest user message's first part that the model can't be shown, if any. */
 void conversation_refuse_medium(const Conversation *conversation);
 
@@ -148,3 +145,11 @@ void content_free(ChatContent *content);
 
 /* Claude Code opens its system prompt with a line that changes from one request to the next. */
 Span without_billing_line(Span text);
+
+/* Images: images.c */
+
+/* Gives the image's number, or -1 after a fault. */
+int images_add(RequestImages *images, Field part);
+
+/* A worker keeps embeddings by their hash, and tenants may no more share those than their KV. */
+void images_add_salt(RequestImages *images, Span salt);

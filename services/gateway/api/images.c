@@ -6,8 +6,7 @@
 #include "conversation.h"
 #include "image/image.h"
 
-#define SEND_BYTES                                                                                 \
-    "send the file's bytes in base64, or as a data URL such as data:image/png;base64,iVBORw0..."
+#define SEND_BYTES "send the file's bytes in base64, or as a data URL (data:image/png;base64,...)"
 
 /* Base64, as people make it: in either alphabet, with or without padding and line breaks. */
 
@@ -109,4 +108,13 @@ int images_add(RequestImages *images, Field part) {
     images->items[images->count] = image;
     images->files[images->count] = file;
     return images->count++;
+}
+
+void images_add_salt(RequestImages *images, Span salt) {
+    for (int i = 0; salt.length && i < images->count; i++) {
+        ImageHash *hash = &images->items[i].hash;
+        uint8_t both[sizeof *hash + MAX_SALT_BYTES];
+        memcpy(mempcpy(both, hash, sizeof *hash), salt.data, salt.length);
+        SHA256(both, sizeof *hash + salt.length, hash->bytes);
+    }
 }
