@@ -152,7 +152,7 @@ static Exchange *costliest(const HttpServer *server, size_t (*bytes_of)(const Ex
 static void receive(Exchange *exchange, const char *data, size_t bytes) {
     Body *body = exchange->body;
     HttpServer *server = body->server;
-    if (body->text.length + bytes > MAX_BODY_BYTES) {
+    if (body->text.length + bytes > exchange->most_body_bytes) {
         drop_body(exchange, BODY_TOO_LARGE);
         return;
     }
@@ -369,13 +369,12 @@ static enum MHD_Result begin_exchange(Connection *connection, const char *method
                            .connection = connection};
     connection->since_ms = clock_ms();
     const char *declared = exchange_header(exchange, "Content-Length").data;
-    unsigned long long length = declared ? strtoull(declared, NULL, 10) : 0;
-    if (length > MAX_BODY_BYTES)
-        exchange->body_status = BODY_TOO_LARGE;
+    exchange->declared_bytes = declared ? strtoull(declared, NULL, 10) : 0;
+    exchange->most_body_bytes = MAX_BODY_BYTES;
     const HttpConfig *config = &connection->server->config;
     config->on_head(config->context, exchange);
     /* A response at this point skips the body, and so ends the connection. */
-    bool has_body = length || exchange_header(exchange, "Transfer-Encoding").data;
+    bool has_body = exchange->declared_bytes || exchange_header(exchange, "Transfer-Encoding").data;
     return exchange->status && has_body ? queue_response(exchange) : MHD_YES;
 }
 

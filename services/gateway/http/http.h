@@ -7,7 +7,8 @@
 
 #include "../reply/text.h"
 
-enum { MAX_BODY_BYTES = 32 << 20 };
+/* An agent sends every screenshot of a conversation again with each turn. */
+enum { MAX_BODY_BYTES = 32 << 20, MAX_BODY_BYTES_WITH_IMAGES = 100 << 20 };
 
 typedef struct HttpServer HttpServer;
 typedef struct Connection Connection;
@@ -23,7 +24,7 @@ void body_free(Body *body);
 
 typedef enum {
     BODY_OK,
-    BODY_TOO_LARGE, /* as declared, or as it came */
+    BODY_TOO_LARGE, /* as it came */
     BODY_NO_ROOM,   /* dropped, for the sake of other bodies */
 } BodyStatus;
 
@@ -34,6 +35,8 @@ typedef void ExchangeHook(void *context);
 typedef struct {
     const char *method, *path; /* GET for HEAD too */
     BodyStatus body_status;
+    size_t declared_bytes;  /* of the body, or 0 */
+    size_t most_body_bytes; /* MAX_BODY_BYTES, unless on_head raises it */
 
     /* Private. */
     Connection *connection;

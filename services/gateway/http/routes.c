@@ -196,9 +196,10 @@ static void answer_preflight(Exchange *exchange) {
 }
 
 static bool check_body(const Exchange *exchange, Fault *fault) {
-    if (exchange->body_status == BODY_TOO_LARGE)
-        return fault_set(fault, FAULT_TOO_LARGE, "The body is larger than %d MiB.",
-                         MAX_BODY_BYTES >> 20);
+    if (exchange->body_status == BODY_TOO_LARGE ||
+        exchange->declared_bytes > exchange->most_body_bytes)
+        return fault_set(fault, FAULT_TOO_LARGE, "The body is larger than %zu MiB.",
+                         exchange->most_body_bytes >> 20);
     return exchange->body_status == BODY_OK ||
            fault_set(fault, FAULT_BUSY,
                      "Too many bodies are arriving at once, and this one was among the largest and "
@@ -221,6 +222,9 @@ static bool admit(const Api *api, const Route *route, const Caller *caller, Exch
 void routes_screen(void *context, Exchange *exchange) {
     const Api *api = context;
     const Route *route = route_at(exchange->path);
+    EACH_MODEL(model, &api->models)
+        if (route && route->models & GENERATORS && model->peers.model.image_processor.size)
+            exchange->most_body_bytes = MAX_BODY_BYTES_WITH_IMAGES;
     Caller caller = caller_of(exchange);
     /* A preflight carries no key. */
     bool is_preflight =

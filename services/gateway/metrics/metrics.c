@@ -174,6 +174,12 @@ static void write_tokens(Writer *writer, const RequestStats *stats, const Figure
             "Tokens of prompts, cached or not.");
     counter(writer, "coppice_cached_tokens_total", stats->cached_tokens,
             "Tokens of prompts that came from the prefix cache.");
+    counter(writer, "coppice_image_tokens_total", stats->image_tokens,
+            "Tokens of prompts that stand for images, cached or not.");
+    counter(writer, "coppice_images_encoded_total", stats->images_encoded,
+            "Images that went through the vision tower.");
+    counter(writer, "coppice_image_encode_seconds_total", stats->image_seconds,
+            "Time from those images' files to their embeddings.");
     counter(writer, "coppice_output_tokens_total", stats->output_tokens, "Tokens of replies.");
     counter(writer, "coppice_drafted_tokens_total", stats->drafted, "Drafts that were verified.");
     counter(writer, "coppice_accepted_tokens_total", stats->accepted, "Drafts that were accepted.");

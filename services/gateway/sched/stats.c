@@ -65,11 +65,14 @@ void trace_note_lease(RequestTrace *trace, const Usage *usage, double now) {
     trace->usage = *usage;
     trace->stats->prompt_tokens += usage->prompt_tokens;
     trace->stats->cached_tokens += usage->cached_tokens;
+    trace->stats->image_tokens += usage->image_tokens;
 }
 
 void trace_note_prefill(RequestTrace *trace, const Usage *usage, double now) {
     if (!trace)
         return;
+    trace->stats->images_encoded += usage->images_encoded;
+    trace->stats->image_seconds += usage->image_ms / 1000;
     complete_phase(trace, REQUEST_PREFILL, now);
     enter_phase(trace, REQUEST_WAITING, now);
     trace->usage = *usage;

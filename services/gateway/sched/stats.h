@@ -54,6 +54,7 @@ extern const double request_bounds[MAX_BUCKETS + 1], token_bounds[MAX_BUCKETS + 
 typedef struct RequestStats {
     double outcomes[OUTCOME_COUNT];
     double prompt_tokens, cached_tokens, output_tokens, drafted, accepted;
+    double image_tokens, images_encoded, image_seconds;
     double decode_seconds;            /* from first tokens on, summed over requests */
     Histogram first_token, duration;  /* by request_bounds */
     Histogram phases[REQUEST_PHASES]; /* likewise */
