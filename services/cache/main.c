@@ -7,6 +7,7 @@
 #include "engine/admission.h"
 #include "engine/budget.h"
 #include "engine/probe.h"
+#include "engine/shares.h"
 #include "engine/sizes.h"
 #include "engine/turn.h"
 #include "model/device.h"
@@ -17,6 +18,7 @@
 typedef struct {
     Service *service;
     Model model;
+    Shares shares; /* where the server has several models */
     Budget budget;
     LeaseManager *leases;
     ImageIds *images;
@@ -138,6 +140,19 @@ static bool plan_memory(Model *model, Checkpoint *checkpoint, const Options *opt
     return ok;
 }
 
+/* The same within its share of the server's memory. */
+static bool plan_share(Cache *cache, Checkpoint *checkpoint, Error *error) {
+    Service *service = cache->service;
+    Model *model = &cache->model;
+    Options held = shares_apply(&cache->shares, &service->options);
+    size_t free_bytes = model->backend->free_bytes(model->backend);
+    service->hello.model.swapped_models = cache->shares.swapped;
+    service->lock.record->limits.machine = (int64_t)cache->shares.machine;
+    service->lock.record->others = (int64_t)shares_of_others(&cache->shares, held.model_index);
+    return budget_settle(model, checkpoint, &held, free_bytes, error) &&
+           budget_plan(model, &held, free_bytes, &cache->budget, error);
+}
+
 static void log_model(const Cache *cache, const Checkpoint *checkpoint) {
     const Model *model = &cache->model;
     double gib[POOL_COUNT];
@@ -164,8 +179,12 @@ static bool fill_pools(Cache *cache, Checkpoint *checkpoint, Error *error) {
     const Options *options = &cache->service->options;
     Model *model = &cache->model;
     Backend *backend = model->backend;
-    if (!plan_memory(model, checkpoint, options, &cache->budget, error) ||
-        !model_create_pools(model, cache->budget.pages, cache->budget.slots, error) ||
+    bool is_planned = options_has_several(options)
+                          ? plan_share(cache, checkpoint, error)
+                          : plan_memory(model, checkpoint, options, &cache->budget, error);
+    cache->service->lacks_memory =
+        !is_planned || !model_create_pools(model, cache->budget.pages, cache->budget.slots, error);
+    if (cache->service->lacks_memory ||
         (cache->budget.pages && !tier_prepare(model, options, error)))
         return false;
     if (config_pools(&model->plan.config))
@@ -195,7 +214,10 @@ static void describe_images(const Checkpoint *checkpoint, ModelInfo *info) {
 static bool load(Cache *cache, Error *error) {
     const Options *options = &cache->service->options;
     AUTO_FREE char *folder = checkpoint_locate(options->model, options->revision, error);
-    Backend *backend = folder ? device_open(options->backend, options, error) : NULL;
+    Backend *backend = !folder ? NULL
+                       : options_has_several(options)
+                           ? shares_open_device(cache->service, &cache->shares, error)
+                           : device_open(options->backend, options, error);
     Checkpoint *checkpoint = backend ? checkpoint_open(folder, backend, options, error) : NULL;
     cache->model.backend = backend;
     bool ok = checkpoint && checkpoint_add_tower(checkpoint, folder, backend, options, error) &&
@@ -248,7 +270,8 @@ static bool serve(Cache *cache, Error *error) {
     leases_free(cache->leases);
     image_ids_free(cache->images);
     sharing_close(sharing);
-    turn_remove(service->options.run_dir);
+    if (!options_has_several(&service->options)) /* else the other models' workers go on */
+        turn_remove(service->options.run_dir);
     return ok;
 }
 

@@ -23,7 +23,7 @@
 #endif
 
 typedef struct {
-    const char *run_dir, *role;
+    const char *run_dir, *role, *model;
     ProfileSwitch *control; /* NULL if it could not be mapped */
     bool has_nvtx;
 
@@ -47,9 +47,9 @@ ProfileSwitch *profile_map_switch(const char *run_dir, int *fd, Error *error) {
     return control;
 }
 
-void profile_open(const char *run_dir, const char *role) {
+void profile_open(const char *run_dir, const char *role, const char *model) {
     profiler = xcalloc(1, sizeof *profiler);
-    *profiler = (Profiler){run_dir, role, .has_nvtx = nvtx_has_listener(), .fd = -1};
+    *profiler = (Profiler){run_dir, role, model, .has_nvtx = nvtx_has_listener(), .fd = -1};
     Error error;
     int fd;
     profiler->control = profile_map_switch(run_dir, &fd, &error);
@@ -80,10 +80,15 @@ static void start_file(Profiler *p, uint64_t recording) {
     const char *wanted = p->control->role;
     if (*wanted && strncmp(wanted, p->role, sizeof p->control->role) != 0)
         return;
+    const char *model = p->control->model;
+    if (*model && *p->model && strncasecmp(model, p->model, sizeof p->control->model - 1) != 0)
+        return;
     FilePath path = file_path("%s/" PROFILE_SPANS_FILE "XXXXXX", p->run_dir, recording);
     p->fd = mkostemp(path.text, O_CLOEXEC);
     ProfileSpan process = {.request = (uint64_t)getpid()};
     snprintf(process.name, sizeof process.name, "%s", p->role);
+    size_t length = strlen(p->model), kept = MIN(length, sizeof process.detail - 1);
+    memcpy(process.detail, p->model + length - kept, kept);
     if (p->fd < 0 || write(p->fd, &process, sizeof process) != sizeof process)
         give_up(p);
 }

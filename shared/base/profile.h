@@ -9,7 +9,8 @@
 
 #include "base/file.h"
 
-void profile_open(const char *run_dir, const char *role);
+/* `model` is empty unless the process serves one of several. */
+void profile_open(const char *run_dir, const char *role, const char *model);
 void profile_close(void);
 
 /* Spans nest. Whether they are recorded is settled when the outermost begins. `request` is 0 for
@@ -37,15 +38,16 @@ typedef struct {
     _Atomic uint64_t until_ms; /* by clock_ms(); 0 for off */
     _Atomic uint64_t recording;
     ProfileDepth depth;
-    char role[16]; /* the one that is wanted; empty for all */
+    char role[16];  /* the one that is wanted; empty for all */
+    char model[96]; /* likewise; the gateway serves them all */
 } ProfileSwitch;
 
 /* Makes it if need be. Unless the result is NULL, the caller unmaps it and closes *fd. */
 ProfileSwitch *profile_map_switch(const char *run_dir, int *fd, Error *error);
 
 /* A process writes its spans, as they end, to a file whose name begins with this pattern of the
- * recording. The first record stands for the process: its role, with its pid as the request. The
- * file is locked while a span is open. */
+ * recording. The first record stands for the process: its role, its pid as the request, and the end
+ * of its model's name as the detail. The file is locked while a span is open. */
 #define PROFILE_SPANS_FILE "profile-%016" PRIx64 "-"
 
 /* Of any recording. A run folder that was chosen may hold a user's profile-1.json too. */

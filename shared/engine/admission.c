@@ -1,5 +1,6 @@
 #include "engine/admission.h"
 
+#include <fcntl.h>
 #include <sys/file.h>
 #include <unistd.h>
 
@@ -32,14 +33,15 @@ void admission_publish(Service *cache, const Model *model) {
     int64_t pools = record->weight_bytes + record->pool_bytes;
     /* The host's pages and slots count as free until they are written. */
     int64_t in_use = backend->is_host ? record->weight_bytes : pools;
-    limits->machine = limits->free + in_use + (int64_t)footprints.others.driver;
+    if (!limits->machine) /* else the shares say */
+        limits->machine = limits->free + in_use + (int64_t)footprints.others.driver;
     limits->cap = (int64_t)options->memory;
     for (Role role = ROLE_PREFILL; role <= ROLE_DECODE; role++) {
         int count = role == ROLE_PREFILL ? options->prefill_workers : options->decode_workers;
         limits->each[role] = footprint_of(role, &footprints);
         limits->set_aside[role] = count * limits->each[role];
     }
-    limits->taken = pools + footprint_of(ROLE_CACHE, &footprints);
+    limits->taken = pools + footprint_of(ROLE_CACHE, &footprints) + record->others;
 }
 
 /* What the records say. Without a cache that has loaded, the limits are all 0. */
@@ -47,9 +49,10 @@ typedef struct {
     MemoryLimits limits;
     int64_t claimed[_Role_ARRAYSIZE];
     int64_t starting; /* of that, by workers that may not have allocated it yet */
+    bool has_others;  /* models, whose folders lie beside this one's */
 } Accounts;
 
-static Accounts read_accounts(const char *run_dir) {
+static Accounts read_folder(const char *run_dir) {
     Accounts accounts = {0};
     int count;
     Holder *holders = locks_list(run_dir, &count);
@@ -57,6 +60,7 @@ static Accounts read_accounts(const char *run_dir) {
         const Record *record = &holder->record;
         if (holder->role == ROLE_CACHE && record->limits.taken)
             accounts.limits = record->limits;
+        accounts.has_others |= record->others != 0;
         accounts.claimed[holder->role] += record->claimed;
         accounts.starting += record->phase == PHASE_STARTING ? record->claimed : 0;
     }
@@ -70,6 +74,23 @@ static int64_t total_with(const Accounts *accounts, const int64_t more[_Role_ARR
     for (Role role = ROLE_PREFILL; role <= ROLE_DECODE; role++)
         total += MAX(accounts->limits.set_aside[role], accounts->claimed[role] + more[role]);
     return total;
+}
+
+/* The other models' shares are `taken` already. This adds the workers that they have beyond those.
+ */
+static Accounts read_accounts(const char *run_dir) {
+    Accounts accounts = read_folder(run_dir);
+    FilePath server_dir = file_path("%s/..", run_dir);
+    for (int i = 0; i < MAX_MODELS && accounts.has_others && accounts.limits.taken; i++) {
+        FilePath folder = model_run_dir(server_dir.text, i);
+        if (strcmp(basename(folder.text), basename(run_dir)) == 0)
+            continue;
+        Accounts other = read_folder(folder.text);
+        for (Role role = ROLE_PREFILL; role <= ROLE_DECODE; role++)
+            accounts.limits.taken += MAX(other.claimed[role] - other.limits.set_aside[role], 0);
+        accounts.starting += other.starting;
+    }
+    return accounts;
 }
 
 static bool check_room(const Accounts *accounts, const int64_t more[_Role_ARRAYSIZE],
@@ -94,12 +115,16 @@ static bool check_room(const Accounts *accounts, const int64_t more[_Role_ARRAYS
 
 bool admission_claim(Service *worker, const Model *model, Error *error) {
     Record *record = worker->lock.record;
-    int mutex = locks_open(worker->options.run_dir, ROLE_CACHE, 0);
+    const Options *options = &worker->options;
+    int mutex =
+        options_has_several(options)
+            ? open(file_path("%s/" SHARES_FILE, options->server_dir).text, O_RDONLY | O_CLOEXEC)
+            : locks_open(options->run_dir, ROLE_CACHE, 0);
     flock(mutex, LOCK_EX); /* one at a time, or two could take the same room */
-    Accounts accounts = read_accounts(worker->options.run_dir);
+    Accounts accounts = read_accounts(options->run_dir);
     int64_t wanted = accounts.limits.each[worker->role], more[_Role_ARRAYSIZE] = {0};
     if (model) {
-        Footprints footprints = budget_footprints(model, &worker->options);
+        Footprints footprints = budget_footprints(model, options);
         wanted = footprint_of(worker->role, &footprints);
     }
     more[worker->role] = wanted - record->claimed;

@@ -131,6 +131,33 @@ static bool memory_option_holds(const Backend *backend, uint64_t memory, size_t 
     return memory && (memory < free_bytes || (backend->gpu.integrated && memory < installed));
 }
 
+Allowance budget_allowance(const Backend *backend, uint64_t memory, size_t free_bytes) {
+    if (memory_option_holds(backend, memory, free_bytes))
+        return (Allowance){(double)memory, (double)memory, true};
+    double bytes = (double)free_bytes + (backend->is_host ? 0 : CUDA_CONTEXT_BYTES);
+    return (Allowance){bytes, bytes * (1 - HEADROOM), false};
+}
+
+double budget_room(const Allowance *allowance, double needed) {
+    return (allowance->bytes - needed) / (allowance->capped ? 1 : 2); /* leave the machine some */
+}
+
+/* Beyond the least. An attention-only model keeps no snapshots, but its slots are tiny, and let
+ * more prompts take turns. */
+static Budget spare_of(const Model *model, const Options *options, int context) {
+    if (config_pools(&model->plan.config))
+        return (Budget){0};
+    bool hybrid = model->plan.delta_layers > 0, reuse = options->prefix_cache == SWITCH_ON;
+    int streams = options->max_batch * options->decode_workers + options->prefill_workers;
+    return (Budget){.pages = (WANTED_CONTEXTS - 1) * lease_least_pages(context),
+                    .slots = streams + (hybrid && !reuse ? 0 : SPARE_SLOTS) - LEAST_SLOTS};
+}
+
+double budget_spare_bytes(const Model *model, const Options *options, int context) {
+    Budget spare = spare_of(model, options, context);
+    return spare.pages * page_bytes(model) + spare.slots * (double)model_states(model).slot_bytes;
+}
+
 bool budget_needs(const Model *model, const Options *options, size_t free_bytes, Needs *needs,
                   Error *error) {
     int trained = model->plan.config.max_positions;
@@ -207,17 +234,24 @@ static bool settle(Model *model, Checkpoint *checkpoint, Options *options, size_
     return true;
 }
 
+bool budget_least(Model *model, Checkpoint *checkpoint, const Options *options, size_t free_bytes,
+                  Needs *needs, Error *error) {
+    const ModelConfig *config = &checkpoint->plan.config;
+    Options least = *options;
+    if (!options->context && !config_pools(config))
+        least.context = MIN(LEAST_CONTEXT, config->max_positions);
+    if (options->quant == QUANT_AUTO && !checkpoint_is_quantised(checkpoint))
+        least.quant = QUANT_Q5;
+    return plan_as(model, checkpoint, &least, free_bytes, needs, error);
+}
+
 /* A model that fits only without its tower still serves text. */
 bool budget_settle(Model *model, Checkpoint *checkpoint, Options *options, size_t free_bytes,
                    Error *error) {
     static const char no_room[] = "there is too little memory for its vision tower";
-    Options least = *options;
-    least.context = options->context ?: MIN(LEAST_CONTEXT, checkpoint->plan.config.max_positions);
-    if (options->quant == QUANT_AUTO && !checkpoint_is_quantised(checkpoint))
-        least.quant = QUANT_Q5;
     Needs needs;
     if (plan_has_tower(&checkpoint->plan) && !options->mmproj &&
-        plan_as(model, checkpoint, &least, free_bytes, &needs, error) &&
+        budget_least(model, checkpoint, options, free_bytes, &needs, error) &&
         needs_total(&needs) > needs.allowed) {
         log_warning("the model serves text only: %s", no_room);
         checkpoint_drop_tower(checkpoint, no_room);
@@ -249,7 +283,10 @@ bool budget_plan(const Model *model, const Options *options, size_t free_bytes, 
                          "model%s%s",
                          needs_total(&needs) / GIB, needs.weights / GIB, needs.context,
                          (needs.pages + needs.slots) / GIB, needs.processes / GIB,
-                         needs.capped ? "--memory allows" : "this machine has only",
+                         !needs.capped ? "this machine has only"
+                         : options_has_several(options)
+                             ? "its share, set when the server started, is"
+                             : "--memory allows",
                          needs.allowed / GIB, smaller_quant(&model->plan, options->quant),
                          model->backend->gpu.integrated && !needs.capped
                              ? ". If more is free, say how much with --memory"
@@ -259,17 +296,10 @@ bool budget_plan(const Model *model, const Options *options, size_t free_bytes, 
         *budget = (Budget){.context = needs.context};
         return true;
     }
-    bool hybrid = model->plan.delta_layers > 0, reuse = options->prefix_cache == SWITCH_ON;
-    int streams = options->max_batch * options->decode_workers + options->prefill_workers;
-    int pages = lease_least_pages(needs.context), more_pages = (WANTED_CONTEXTS - 1) * pages;
-    /* An attention-only model keeps no snapshots, but its slots are tiny, and let more prompts take
-     * turns. */
-    int more_slots = streams + (hybrid && !reuse ? 0 : SPARE_SLOTS) - LEAST_SLOTS;
-    if (!needs.capped)
-        room /= 2; /* leave the machine some */
-    double slot = (double)model_states(model).slot_bytes;
-    double share = MIN(1, room / (more_pages * page_bytes(model) + more_slots * slot));
-    *budget = (Budget){needs.context, pages + (int)(share * more_pages),
-                       LEAST_SLOTS + (int)(share * more_slots)};
+    Budget spare = spare_of(model, options, needs.context);
+    room = budget_room(&(Allowance){needs.allowed, .capped = needs.capped}, needs_total(&needs));
+    double share = MIN(1, room / budget_spare_bytes(model, options, needs.context));
+    *budget = (Budget){needs.context, lease_least_pages(needs.context) + (int)(share * spare.pages),
+                       LEAST_SLOTS + (int)(share * spare.slots)};
     return true;
 }

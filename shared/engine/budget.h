@@ -18,6 +18,22 @@ typedef struct {
 /* Here and below, `model` has its backend and plan, and needs no pools. */
 Footprints budget_footprints(const Model *model, const Options *options);
 
+/* What a whole server may use, in bytes. */
+typedef struct {
+    double bytes;
+    double for_weights; /* of that, where they are more exact than they need be */
+    bool capped;        /* it is --memory, and not what is free */
+} Allowance;
+
+/* For a process that has opened its device. `memory` is the option. */
+Allowance budget_allowance(const Backend *backend, uint64_t memory, size_t free_bytes);
+
+/* What may go to more pages and slots, once so many bytes are needed. */
+double budget_room(const Allowance *allowance, double needed);
+
+/* What a model's pools would take of that. */
+double budget_spare_bytes(const Model *model, const Options *options, int context);
+
 /* The least that serves one request of `context` tokens, in bytes, and what there is. */
 typedef struct {
     int context;
@@ -33,6 +49,11 @@ static inline double needs_total(const Needs *needs) {
 /* Fails only for a --context that the model lacks. */
 bool budget_needs(const Model *model, const Options *options, size_t free_bytes, Needs *needs,
                   Error *error);
+
+/* The same with the smallest format and context that would be chosen unasked. It plans the
+ * checkpoint so. */
+bool budget_least(Model *model, Checkpoint *checkpoint, const Options *options, size_t free_bytes,
+                  Needs *needs, Error *error);
 
 /* Chooses what `options` leave open, and writes it there: the first of q8, q6 and q5 that fits, and
  * then the longest context. If nothing fits it takes the least, for budget_plan() to refuse. Plans

@@ -1,8 +1,10 @@
 #include "engine/turn.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <linux/futex.h>
+#include <sched.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -14,21 +16,17 @@
 enum { TIMEOUT_MS = 5000, NAP_MS = 20 /* a holder that dies rings no bell */ };
 enum { LOOK_MS = 250 }; /* between looks for a silent worker */
 
-/* Bytes of the file. A worker holds the doorway while it waits for the turn, which keeps the last
- * holder from taking the turn straight back. */
-enum { DOORWAY, TURN };
-
 #define TURN_FILE "%s/turn.lock"
 
 Turn turn_open(const char *run_dir) {
     Turn turn = {.run_dir = run_dir};
-    turn.bell = file_map_shared(file_path(TURN_FILE, run_dir).text, sizeof *turn.bell, &turn.fd);
+    turn.queue = file_map_shared(file_path(TURN_FILE, run_dir).text, sizeof *turn.queue, &turn.fd);
     return turn;
 }
 
 void turn_close(Turn *turn) {
     if (turn->fd >= 0)
-        munmap(turn->bell, sizeof *turn->bell);
+        munmap(turn->queue, sizeof *turn->queue);
     file_close(&turn->fd);
 }
 
@@ -36,14 +34,14 @@ void turn_remove(const char *run_dir) {
     unlink(file_path(TURN_FILE, run_dir).text);
 }
 
-static bool set_lock(const Turn *turn, int byte, short type) {
+static bool set_lock(const Turn *turn, int64_t byte, short type) {
     struct flock lock = {.l_type = type, .l_start = byte, .l_len = 1};
     return fcntl(turn->fd, F_OFD_SETLK, &lock) == 0;
 }
 
 static bool is_a_worker_silent(const Turn *turn) {
     int count;
-    Holder *holders = locks_list(turn->run_dir, &count);
+    Holder *holders = locks_list_all(turn->run_dir, &count);
     bool is_silent = false;
     for (int i = 0; i < count; i++)
         is_silent |= role_is_worker(holders[i].role) && holders[i].presence == PRESENCE_SILENT;
@@ -51,10 +49,36 @@ static bool is_a_worker_silent(const Turn *turn) {
     return is_silent;
 }
 
-static bool lock_by(const Turn *turn, int byte, double deadline) {
+static void unlock(const Turn *turn) {
+    set_lock(turn, turn->ticket, F_UNLCK);
+    atomic_fetch_add(&turn->queue->bell, 1);
+    syscall(SYS_futex, &turn->queue->bell, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+}
+
+/* The byte is locked before the ticket is drawn, so that whoever comes next sees it. A worker that
+ * was paused between the two is passed over. */
+static void draw_ticket(Turn *turn) {
+    for (double deadline = clock_ms() + SILENCE_MS;; sched_yield()) {
+        int64_t next = turn->ticket = atomic_load(&turn->queue->next_ticket);
+        bool is_free = set_lock(turn, next, F_WRLCK) || errno != EAGAIN;
+        if ((is_free || clock_ms() > deadline) &&
+            atomic_compare_exchange_strong(&turn->queue->next_ticket, &next, next + 1))
+            return;
+        if (is_free)
+            unlock(turn);
+    }
+}
+
+static bool is_first(const Turn *turn) {
+    struct flock earlier = {.l_type = F_WRLCK, .l_len = turn->ticket};
+    return !turn->ticket || fcntl(turn->fd, F_OFD_GETLK, &earlier) != 0 ||
+           earlier.l_type == F_UNLCK;
+}
+
+static bool wait_until_first(const Turn *turn, double deadline) {
     for (double look_at = clock_ms() + LOOK_MS;;) {
-        unsigned rings = atomic_load(turn->bell);
-        if (set_lock(turn, byte, F_WRLCK))
+        unsigned rings = atomic_load(&turn->queue->bell);
+        if (is_first(turn))
             return true;
         if (clock_ms() >= deadline)
             return false;
@@ -64,26 +88,19 @@ static bool lock_by(const Turn *turn, int byte, double deadline) {
             look_at += LOOK_MS;
         }
         watchdog_note_progress();
-        syscall(SYS_futex, turn->bell, FUTEX_WAIT, rings,
+        syscall(SYS_futex, &turn->queue->bell, FUTEX_WAIT, rings,
                 &(struct timespec){.tv_nsec = NAP_MS * 1000000L}, NULL, 0);
     }
-}
-
-static void unlock(const Turn *turn, int byte) {
-    set_lock(turn, byte, F_UNLCK);
-    atomic_fetch_add(turn->bell, 1);
-    syscall(SYS_futex, turn->bell, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
 void turn_take(Turn *turn) {
     if (turn->fd < 0)
         return;
-    double deadline = clock_ms() + (turn->overdue ? 0 : TIMEOUT_MS);
-    turn->overdue = !(lock_by(turn, DOORWAY, deadline) && lock_by(turn, TURN, deadline));
-    unlock(turn, DOORWAY);
+    draw_ticket(turn);
+    turn->overdue = !wait_until_first(turn, clock_ms() + (turn->overdue ? 0 : TIMEOUT_MS));
 }
 
 void turn_give(const Turn *turn) {
     if (turn->fd >= 0)
-        unlock(turn, TURN);
+        unlock(turn);
 }

@@ -276,7 +276,7 @@ static bool work(Worker *worker, Error *error) {
         return error_set(error, "a model that embeds or reranks needs no decode worker");
     if (!prepare(worker, error))
         return start_again(worker, error);
-    worker->turn = turn_open(service->options.run_dir);
+    worker->turn = turn_open(service->options.server_dir);
     worker->next_step = evtimer_new(service->events, on_step, worker);
     struct event *watch =
         event_new(service->events, worker->connection, EV_READ, on_cache_gone, worker);

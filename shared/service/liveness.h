@@ -34,6 +34,11 @@ static inline bool role_is_worker(Role role) {
     return role == ROLE_PREFILL || role == ROLE_DECODE;
 }
 
+/* Those that --idle-unload empties. */
+static inline bool role_holds_model(Role role) {
+    return role == ROLE_CACHE || role_is_worker(role);
+}
+
 /* Records */
 
 typedef enum {
@@ -77,13 +82,17 @@ typedef struct {
     _Atomic int64_t pulse_ms; /* from its watchdog */
     DeathNote note;
     Identity identity;
-    MemoryLimits limits;         /* the cache's */
-    int64_t claimed;             /* a worker's bytes */
-    Error failure;               /* that it exits with, or empty */
-    _Atomic bool has_pools;      /* a worker's: it may have a cache's memory */
-    _Atomic int32_t ready_peers; /* the gateway's: those that have joined, while /health is ok */
+    MemoryLimits limits;    /* the cache's */
+    int64_t claimed;        /* a worker's bytes */
+    Error failure;          /* that it exits with, or empty */
+    _Atomic bool has_pools; /* a worker's: it may have a cache's memory */
+    _Atomic int32_t
+        ready_peers; /* the gateway's: those that have joined, while the model is ready */
     int64_t weight_bytes, pool_bytes; /* the cache's: the weights, and its pages and slots */
     char model[96];                   /* its name, where the server has several */
+    int32_t task;                     /* its ModelTask */
+    int64_t others;                   /* the cache's: the shares of the server's other models */
+    _Atomic bool is_unloaded; /* the gateway's: by --idle-unload, or else it is loading again */
 } Record;
 
 /* The format and the context that a server chose by its free memory. They are kept in the run

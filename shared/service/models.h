@@ -18,4 +18,7 @@ typedef struct {
  * takes only those options of a model that name it. */
 void model_setup(ModelSetup *setup, const Options *server, int index);
 
+/* How the models share the memory: see engine/shares.h. It is in the server's run folder. */
+#define SHARES_FILE "memory.shares"
+
 FilePath model_run_dir(const char *server_dir, int index);

@@ -1,9 +1,9 @@
 #include "service/service.h"
 
-#include <fcntl.h>
-#include <signal.h>
+#include <errno.h>
+#include <malloc.h>
+#include <sys/prctl.h>
 #include <unistd.h>
-#include <xxhash.h>
 
 #include "base/arguments.h"
 #include "base/clock.h"
@@ -11,129 +11,66 @@
 #include "base/memory.h"
 #include "base/profile.h"
 #include "base/version.h"
-#include "checkpoint/gguf.h"
-#include "checkpoint/hub_cache.h"
 #include "service/timer.h"
-
-/* The fingerprint */
-
-enum { SAMPLES = 16, SAMPLE_BYTES = 4096 };
-
-/* Spread over the file, which tells two fine-tunes apart without reading gigabytes. */
-static uint64_t add_samples(uint64_t digest, const char *path) {
-    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (fd < 0)
-        return digest;
-    struct stat status;
-    off_t size = fstat(fd, &status) == 0 ? status.st_size : 0;
-    for (int i = 0; i < SAMPLES; i++) {
-        char sample[SAMPLE_BYTES];
-        ssize_t bytes = pread(fd, sample, sizeof sample, size / SAMPLES * i);
-        digest = XXH3_64bits_withSeed(sample, (size_t)MAX(bytes, 0), digest);
-    }
-    close(fd);
-    return digest;
-}
-
-static uint64_t weights_in_folder(const char *folder) {
-    AUTO(buffer_free) Buffer paths = file_glob(folder, "*.safetensors");
-    uint64_t digest = 0;
-    FOR_EACH_NAME(path, &paths)
-        digest = add_samples(digest, path);
-    return digest;
-}
-
-static uint64_t vocabulary_in_folder(const char *folder) {
-    AUTO(buffer_free) Buffer text = {0};
-    bool is_read = file_read_text(file_path("%s/tokenizer.json", folder).text, &text, &(Error){0});
-    return is_read ? XXH3_64bits(text.data, text.length) : 0;
-}
-
-static uint64_t vocabulary_in_gguf(const char *path) {
-    AUTO(gguf_free) GgufMetadata metadata = {0};
-    if (!gguf_read_metadata(path, &metadata, &(Error){0}))
-        return 0;
-    GgufArray tokens = gguf_array(&metadata, "tokenizer.ggml.tokens");
-    uint64_t digest = 0;
-    const char *text;
-    for (size_t length; gguf_next_text(&tokens, &text, &length);)
-        digest = XXH3_64bits_withSeed(text, length, digest);
-    return digest;
-}
-
-Identity identity_take(Role role, const Options *options) {
-    Identity identity = {0};
-    snprintf(identity.build, sizeof identity.build, "%s", coppice_build);
-    snprintf(identity.model, sizeof identity.model, "%s", options->model);
-    identity.name = XXH3_64bits_withSeed(options->revision, strlen(options->revision),
-                                         XXH3_64bits(options->model, strlen(options->model)));
-
-    AUTO_FREE char *path = checkpoint_locate(options->model, options->revision, &(Error){0});
-    if (!path)
-        return identity;
-    bool is_folder = file_is_folder(path);
-    identity.weights = is_folder ? weights_in_folder(path) : add_samples(0, path);
-    if (role == ROLE_TOKENIZER || role == ROLE_CACHE)
-        identity.vocabulary = is_folder ? vocabulary_in_folder(path) : vocabulary_in_gguf(path);
-    return identity;
-}
-
-/* Comparing */
-
-/* The same weights may have two paths, as in two containers. And the files behind one name may be
- * replaced or removed while a server runs, which matters only if the ids then mean other tokens. */
-static bool check_model(const Identity *ours, const Identity *theirs, Error *error) {
-    if (ours->weights && ours->weights == theirs->weights)
-        return true;
-    if (ours->name != theirs->name)
-        return error_set(error,
-                         "has another model, %.*s; give every service the same --model and "
-                         "--revision",
-                         (int)sizeof theirs->model, theirs->model);
-    return !ours->vocabulary || !theirs->vocabulary || ours->vocabulary == theirs->vocabulary ||
-           error_set(error,
-                     "has another model: %s has other weights and tokens now than when that "
-                     "service started; stop the server and start it again",
-                     ours->model);
-}
-
-/* A worker or a tokenizer of another build gets no work from the gateway, and must not keep out
- * those that would. */
-static bool check_holder(const Identity *ours, const Holder *holder, Error *error) {
-    const Identity *theirs = &holder->record.identity;
-    if (strncmp(ours->build, theirs->build, sizeof ours->build) == 0)
-        return check_model(ours, theirs, error);
-    return !role_is_single(holder->role) ||
-           error_set(error,
-                     "is of another build (%.*s, and this is %s); stop the server and start it "
-                     "again",
-                     (int)sizeof theirs->build, *theirs->build ? theirs->build : "an older one",
-                     ours->build);
-}
-
-/* A record without a pulse may be that of a dead holder, whose successor has only just locked it.
- */
-static bool is_established(const Holder *holder) {
-    return holder->presence == PRESENCE_LIVE && holder->record.boot_id &&
-           (role_is_single(holder->role) || holder->record.phase != PHASE_STARTING);
-}
-
-bool identity_check(const Identity *identity, const char *run_dir, Error *error) {
-    int count;
-    AUTO_FREE Holder *holders = locks_list(run_dir, &count);
-    for (int i = 0; i < count; i++) {
-        Error cause;
-        if (is_established(&holders[i]) && !check_holder(identity, &holders[i], &cause))
-            return error_set(error, "the %s service (pid %d) %s", role_name(holders[i].role),
-                             holders[i].record.pid, cause.text);
-    }
-    return true;
-}
 
 enum { HELLO_MS = 500, HELLO_RETRY_MS = 10 };
 enum { TICK_MS = 200 }; /* within a nap of the watchdog's */
+enum { STANDBY_POLL_MS = 50 };
 
 static const int stop_numbers[] = {SIGTERM, SIGINT};
+
+sigset_t service_stop_signals(void) {
+    sigset_t signals;
+    sigemptyset(&signals);
+    for (size_t i = 0; i < COUNT_OF(stop_numbers); i++)
+        sigaddset(&signals, stop_numbers[i]);
+    return signals;
+}
+
+/* Unloading: see residency.h */
+
+/* A stop signal must not be lost on the way: one that has come is handled in the loop's last turn,
+ * and a later one waits for the new program. */
+static void begin_to_unload(Service *service) {
+    sigset_t signals = service_stop_signals();
+    pthread_sigmask(SIG_BLOCK, &signals, NULL);
+    service->is_stopped = true;
+    event_base_loopexit(service->events, &(struct timeval){.tv_usec = 1000});
+}
+
+/* True if the model is not wanted. The tokenizer stays, so that a request is checked, and its
+ * stream begun, while the model loads. */
+static bool follow_residency(Service *service) {
+    bool was_unloaded = service->is_unloaded;
+    if (service->role == ROLE_GATEWAY || service->is_stopped)
+        return was_unloaded;
+    service->is_unloaded = !residency_is_wanted(&service->options);
+    if (service->is_unloaded && role_holds_model(service->role))
+        begin_to_unload(service);
+    else if (service->is_unloaded && !was_unloaded)
+        malloc_trim(0);
+    return service->is_unloaded;
+}
+
+/* With the same process id, so that it takes no supervisor, and the same build, whatever has been
+ * installed since. */
+static int start_afresh(char **argv) {
+    closefrom(STDERR_FILENO + 1);
+    execv("/proc/self/exe", argv);
+    log_error("can't start afresh: %s", strerror(errno));
+    return STATUS_START_AGAIN;
+}
+
+/* A stop signal ends the wait, with the process. */
+static void stand_by(Service *service) {
+    bool is_of_use = service->role != ROLE_DECODE || service->task == TASK_GENERATE;
+    while (!is_of_use || !residency_is_wanted(&service->options)) {
+        service->lock.record->phase = PHASE_STANDBY;
+        watchdog_note_progress();
+        usleep((is_of_use ? STANDBY_POLL_MS : TICK_MS) * 1000);
+    }
+    service->lock.record->phase = PHASE_STARTING;
+}
 
 /* Joining */
 
@@ -222,12 +159,16 @@ void service_stop(Service *service) {
 
 void service_fail(Service *service, const Error *error) {
     service->lock.record->failure = *error;
+    if (service->role == ROLE_CACHE && !service->gateway)
+        residency_report(&service->options, &(LoadFailure){service->lacks_memory, *error});
     death_by_error(error);
     service->status = 1;
     service_stop(service);
 }
 
 void service_start_again(Service *service, const char *reason) {
+    if (follow_residency(service))
+        return;
     if (!service->hello.leaving) {
         log_warning("%s", reason);
         service->status = STATUS_START_AGAIN;
@@ -249,6 +190,7 @@ static void on_deadline(evutil_socket_t fd, short what, void *service) {
 static void on_stop_signal(evutil_socket_t number, short what, void *argument) {
     (void)what;
     Service *service = argument;
+    service->is_interrupted = true;
     if (number == SIGINT || !has_requests_to_wait_for(service)) {
         service_stop(service);
     } else if (!service->hello.leaving) {
@@ -274,6 +216,7 @@ static void on_tick(evutil_socket_t fd, short what, void *argument) {
     (void)fd, (void)what;
     Service *service = argument;
     watchdog_note_progress();
+    follow_residency(service);
     if (service->hello.leaving && !has_requests_to_wait_for(service))
         service_stop(service);
 }
@@ -299,7 +242,8 @@ static void run_body(Service *service, ServiceBody *body) {
     service->tick = timer_every(service->events, TICK_MS, on_tick, service);
 
     Error error;
-    profile_open(service->options.server_dir, role_name(service->role));
+    profile_open(service->options.server_dir, role_name(service->role),
+                 service->lock.record->model);
     if (!service_check_peers(service, &error) || !body(service, &error))
         service_fail(service, &error);
     profile_close();
@@ -323,8 +267,11 @@ static bool run_locked(Service *service, ServiceBody *body, Error *error) {
     Record *record = service->lock.record;
     if (service->role != ROLE_GATEWAY)
         snprintf(record->model, sizeof record->model, "%s", options_model_label(options) ?: "");
+    record->task = service->task;
     death_prepare(options->server_dir, service->role, record);
     watchdog_start(options->hang_timeout, record);
+    if (role_holds_model(service->role))
+        stand_by(service);
     run_body(service, body);
     watchdog_stop();
     death_forget();
@@ -335,9 +282,8 @@ static bool run_locked(Service *service, ServiceBody *body, Error *error) {
 /* Narrows the options to the model that this process serves. */
 static bool choose_model(Service *service, ModelSetup *setup, Error *error) {
     Options *options = &service->options;
-    if (!options->model || !options->run_dir)
-        return error_set(error, "--%s is required", options->model ? "run-dir" : "model");
     options->server_dir = options->run_dir;
+    service->server = *options;
     if (service->role == ROLE_GATEWAY && options_has_several(options))
         return true;
     int index = 0;
@@ -356,6 +302,9 @@ int service_main(Role role, int argc, char **argv, ServiceBody *body) {
     signal(SIGPIPE, SIG_IGN);
     for (size_t i = 0; i < COUNT_OF(stop_numbers); i++)
         signal(stop_numbers[i], exit_at_once);
+    sigset_t signals = service_stop_signals();
+    sigprocmask(SIG_UNBLOCK, &signals, NULL);
+    prctl(PR_SET_NAME, program_invocation_short_name); /* which start_afresh() loses */
     log_configure(role_name(role), LOG_INFO);
     if (argc == 2 && strcmp(argv[1], BUILD_ARGUMENT) == 0) {
         puts(coppice_build_text);
@@ -370,10 +319,18 @@ int service_main(Role role, int argc, char **argv, ServiceBody *body) {
         return 2;
     }
     log_configure(role_name(role), service.options.log_level);
+    const Options *options = &service.options;
+    if (!options->model || !options->run_dir) {
+        log_error("--%s is required", options->model ? "run-dir" : "model");
+        return 1;
+    }
+    if (role != ROLE_GATEWAY && options_has_several(options) && !options->only_model)
+        return service_run_each_model(role, options);
     ModelSetup setup;
     if (!choose_model(&service, &setup, &error) || !run_locked(&service, body, &error)) {
         log_error("%s", error.text);
         return 1;
     }
-    return service.status;
+    bool stays = service.is_unloaded && role_holds_model(role) && !service.is_interrupted;
+    return stays && !service.status ? start_afresh(argv) : service.status;
 }

@@ -3,9 +3,12 @@
  * a hang ends it with a report. */
 #pragma once
 
+#include <signal.h>
+
 #include "service/bus.h"
 #include "service/death.h"
 #include "service/models.h"
+#include "service/residency.h"
 
 /* The exit status of a service that did nothing wrong, but must start again: EX_TEMPFAIL. */
 enum { STATUS_START_AGAIN = 75 };
@@ -15,12 +18,14 @@ typedef void ServiceHook(void *context);
 typedef struct {
     Role role;
     Options options; /* its model's, as in models.h; the gateway has the server's */
+    Options server;  /* as they were given, for every model */
     ModelTask task;
     uint64_t boot_id;
     struct event_base *events;
     Bus *gateway; /* after service_join() */
     Hello hello;  /* a service adds its own fields before it joins; `leaving` follows SIGTERM */
     bool is_stopped;
+    bool lacks_memory; /* a cache sets it, if that is why it fails */
     Lock lock;
     ServiceHook *before_hello; /* may be NULL; gets the context of service_join() */
 
@@ -29,6 +34,7 @@ typedef struct {
     void *context;
     struct event *tick, *next_hello, *stop_signals[2];
     int status;
+    bool is_unloaded, is_interrupted;
 } Service;
 
 /* Sets the service up and calls service_run(); cleans up when that returns. */
@@ -60,6 +66,21 @@ void service_run(Service *service);
 void service_stop(Service *service);
 void service_fail(Service *service, const Error *error);
 void service_start_again(Service *service, const char *reason);
+
+/* Restarting services: each_model.c */
+
+enum { STABLE_MS = 10000 }; /* a service that lasted so long has its failures forgotten */
+
+/* After so many failures in a row. */
+int restart_delay_ms(int failures);
+
+/* Of a status from waitpid(): whether the service brought its end on itself, and how it ended. */
+bool status_is_fault(int status);
+void status_describe(Role role, int status, Error *how);
+
+/* For service_main(). The copies start with the stop signals blocked, so that none is missed. */
+int service_run_each_model(Role role, const Options *options);
+sigset_t service_stop_signals(void);
 
 /* The services of one run folder are of one build, and serve one model. Each puts its Identity in
  * its lock's record before it looks at the others', so of two that differ at least one sees it. */

@@ -74,15 +74,7 @@ static bool reap_one(Launcher *launcher, Error *error) {
         child++;
     if (child == end)
         return false;
-    int status = child->status;
-    if (WIFSIGNALED(status))
-        error_format(error, "the %s service was ended by signal %d (%s)", role_name(child->role),
-                     WTERMSIG(status), strsignal(WTERMSIG(status)));
-    else if (WEXITSTATUS(status) == STATUS_START_AGAIN)
-        error_format(error, "the %s service left, to start again", role_name(child->role));
-    else
-        error_format(error, "the %s service exited with status %d", role_name(child->role),
-                     WEXITSTATUS(status));
+    status_describe(child->role, child->status, error);
     launcher->ended = *child;
     *child = launcher->children[--launcher->count];
     return true;

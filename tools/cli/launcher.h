@@ -6,8 +6,9 @@
 
 #include "service/service.h"
 
-/* With room for a replacement beside the tokenizer, and beside the workers of each role. */
-enum { MAX_CHILDREN = 3 + 2 * MAX_WORKERS + 3 };
+/* For one model, with room for a replacement beside the tokenizer, and beside the workers of each
+ * role. */
+enum { MAX_REPLICAS = 3 + 2 * MAX_WORKERS + 3 };
 
 typedef struct {
     Role role;
@@ -16,7 +17,7 @@ typedef struct {
 } Launched;
 
 typedef struct {
-    Launched children[MAX_CHILDREN];
+    Launched children[MAX_MODELS * MAX_REPLICAS];
     int count;
     Launched ended;    /* for LAUNCHER_CHILD_ENDED */
     int stop_signal;   /* for LAUNCHER_STOP_ASKED */

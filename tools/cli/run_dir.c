@@ -14,9 +14,9 @@
 #include "base/memory.h"
 #include "base/profile.h"
 #include "base/random.h"
-#include "service/death.h"
+#include "service/service.h"
 
-enum { SOCKET_NAME_ROOM = 20 }; /* for "/NAME.sock" and the NUL */
+enum { SOCKET_NAME_ROOM = 20 }; /* for "/m0/NAME.sock" and the NUL */
 enum { MAX_PATH_BYTES = sizeof(((struct sockaddr_un *)0)->sun_path) - SOCKET_NAME_ROOM };
 
 enum { JANITOR_POLL_MS = 20, JANITOR_POLLS = 500 };
@@ -50,12 +50,17 @@ static bool make_chosen(RunDir *dir, const char *wanted, Error *error) {
 
 /* Services that were started one by one hold their own locks, but not the folder's. */
 static bool has_listeners(const RunDir *dir) {
-    return locks_has_single(dir->path, ROLE_GATEWAY) || locks_has_single(dir->path, ROLE_CACHE);
+    bool has = locks_has_single(dir->path, ROLE_GATEWAY) || locks_has_single(dir->path, ROLE_CACHE);
+    for (int i = 0; i < MAX_MODELS; i++) {
+        FilePath folder = model_run_dir(dir->path, i);
+        has |= file_is_folder(folder.text) && locks_has_single(folder.text, ROLE_CACHE);
+    }
+    return has;
 }
 
 static bool has_services(const char *path) {
     int count;
-    free(locks_list(path, &count));
+    free(locks_list_all(path, &count));
     return count > 0;
 }
 
@@ -74,6 +79,7 @@ bool run_dir_open(RunDir *dir, const char *wanted, Error *error) {
         return false;
     }
     unlinkat(dir->fd, CHOICE_FILE, 0); /* a new server chooses afresh */
+    unlinkat(dir->fd, SHARES_FILE, 0);
     return true;
 }
 
@@ -88,6 +94,7 @@ static bool is_left_by_a_service(const char *path) {
         {"@(" STEMS "|pools|serve).sock", S_IFSOCK},
         {"@(" STEMS "|turn).lock", S_IFREG},
         {"@(" PROFILE_SPANS_GLOB "|" PROFILE_SWITCH_FILE "|" CHOICE_FILE ")", S_IFREG},
+        {"@(" SHARES_FILE "|" RESIDENCY_FILE ")", S_IFREG},
     };
     struct stat status;
     for (size_t i = 0; i < COUNT_OF(files); i++)
@@ -97,10 +104,22 @@ static bool is_left_by_a_service(const char *path) {
     return false;
 }
 
+static void clear_out_model(const RunDir *dir, int model) {
+    FilePath folder = model_run_dir(dir->path, model);
+    AUTO(buffer_free) Buffer paths = file_glob(folder.text, "*");
+    FOR_EACH_NAME(path, &paths)
+        if (dir->temporary || is_left_by_a_service(path))
+            unlink(path);
+    rmdir(folder.text);
+}
+
 static void clear_out(const RunDir *dir) {
     Buffer names = {0};
-    if (dir->temporary || !has_listeners(dir))
+    if (dir->temporary || !has_listeners(dir)) {
+        for (int i = 0; i < dir->models; i++)
+            clear_out_model(dir, i);
         file_list_open_folder(dir->fd, &names);
+    }
     FOR_EACH_NAME(name, &names)
         if (dir->temporary || is_left_by_a_service(file_path("%s/%s", dir->path, name).text))
             unlinkat(dir->fd, name, 0);
@@ -228,7 +247,7 @@ void reports_keep(const char *run_dir) {
     AUTO_FREE char *folder = state_folder();
     AUTO_FREE char **paths = death_list(run_dir);
     int count;
-    AUTO_FREE Holder *holders = locks_list(run_dir, &count);
+    AUTO_FREE Holder *holders = locks_list_all(run_dir, &count);
     for (char **path = paths; *path && folder; path++)
         if (!is_of_the_living(*path, holders, count))
             move_report(*path, folder);

@@ -12,6 +12,7 @@ typedef struct {
     bool created;   /* by us */
     bool temporary; /* nobody chose it, so nothing in it is anybody else's */
     FilePath link;  /* to a chosen folder, from among the temporary ones; or empty */
+    int models;     /* that have folders within it; the caller sets this */
     pid_t janitor;
     int lifeline; /* whose end tells the janitor of ours */
 } RunDir;

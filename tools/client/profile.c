@@ -1,4 +1,5 @@
 /* `coppice profile`: asks a server's services for their spans, and makes a trace and a summary. */
+#include <ctype.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -20,13 +21,14 @@ enum { POLL_US = 10000, LAST_SPAN_MS = 30000, MAX_SECONDS = 3600 };
 typedef struct {
     Role role;
     int pid;            /* in its own namespace, so two may be equal */
+    char title[128];    /* for a person, and in JSON without escaping */
     ProfileSpan *spans; /* by start, with the outer of two first */
     size_t count;
 } Track;
 
 typedef struct {
     const char *run_dir, *output;
-    const char *role; /* NULL for all */
+    const char *role, *model; /* NULL for all */
     ProfileDepth depth;
     double seconds;
     const volatile sig_atomic_t *stop; /* ends it early */
@@ -50,6 +52,14 @@ static int by_role(const void *left, const void *right) {
     return a->role != b->role ? (int)a->role - (int)b->role : a->pid - b->pid;
 }
 
+static void entitle(Track *process, ProfileSpan *head) {
+    head->detail[sizeof head->detail - 1] = '\0';
+    for (char *c = head->detail; *c; c++)
+        *c = isalnum((unsigned char)*c) || strchr("/.-:", *c) ? *c : '_';
+    snprintf(process->title, sizeof process->title, "%s%s%s (pid %d)", role_name(process->role),
+             *head->detail ? " of " : "", head->detail, process->pid);
+}
+
 static void add_process(Capture *capture, int fd) {
     ProfileSpan head;
     struct stat status;
@@ -58,6 +68,7 @@ static void add_process(Capture *capture, int fd) {
     Track process = {.pid = (int)head.request, .spans = xmalloc(status.st_size)};
     head.name[sizeof head.name - 1] = '\0';
     role_parse(head.name, strlen(head.name), &process.role, &(Error){0});
+    entitle(&process, &head);
     ssize_t bytes = read(fd, process.spans, status.st_size);
     process.count = (size_t)MAX(bytes, 0) / sizeof head;
     for (ProfileSpan *span = process.spans; span < process.spans + process.count; span++)
@@ -95,6 +106,7 @@ static void record(Capture *capture, ProfileSwitch *control) {
     uint64_t id = random_entropy() | 1;
     control->until_ms = 0;
     snprintf(control->role, sizeof control->role, "%s", capture->role ?: "");
+    snprintf(control->model, sizeof control->model, "%s", capture->model ?: "");
     control->depth = capture->depth;
     control->recording = id;
     capture->start_ms = clock_ms();
@@ -143,10 +155,10 @@ static void write_track(const Capture *capture, size_t track, FILE *out) {
     const char *role = role_name(process->role);
     fprintf(out,
             "%s{\"ph\":\"M\",\"name\":\"process_name\",\"pid\":%zu,"
-            "\"args\":{\"name\":\"%s (pid %d)\"}},\n"
+            "\"args\":{\"name\":\"%s\"}},\n"
             "{\"ph\":\"M\",\"name\":\"thread_name\",\"pid\":%zu,\"tid\":%zu,"
             "\"args\":{\"name\":\"%s\"}}",
-            track > 1 ? ",\n" : "", track, role, process->pid, track, track, role);
+            track > 1 ? ",\n" : "", track, process->title, track, track, role);
     for (const ProfileSpan *span = process->spans; span < process->spans + process->count; span++) {
         fprintf(out,
                 ",\n{\"ph\":\"X\",\"name\":\"%s\",\"pid\":%zu,\"tid\":%zu,\"ts\":%.3f,\"dur\":%.3f,"
@@ -285,7 +297,7 @@ static void summary_print(const Capture *capture, FILE *out) {
         const Track *process = &capture->processes[i];
         SpanTree tree = {.count = 1};
         sum_spans(process, &tree);
-        fprintf(out, "%s (pid %d)\n", role_name(process->role), process->pid);
+        fprintf(out, "%s\n", process->title);
         print_children(&tree, 0, 2, out);
     }
 }
@@ -299,6 +311,8 @@ static bool parse(Capture *capture, int count, char **arguments, Error *error) {
          .number = &capture->seconds},
         {"--service", "ROLE", "gateway, tokenizer, cache, prefill or decode (default: all)",
          .text = &capture->role},
+        {"--model", "NAME", "of several, the one whose services to record (default: all)",
+         .text = &capture->model},
         {"--kernels", "on|off", "time each kernel, which slows a GPU (default: on)",
          .text = &kernels},
         {"--output", "FILE", "the trace (default: coppice-trace.json)", .text = &capture->output},
@@ -344,6 +358,22 @@ static bool record_into(Capture *capture, const char *path, Error *error) {
     return ok;
 }
 
+static bool check_model(const Capture *capture, Error *error) {
+    int count;
+    AUTO_FREE Holder *holders = locks_list_all(capture->run_dir, &count);
+    AUTO(buffer_free) Buffer names = {0};
+    for (int i = 0; capture->model && i < count; i++) {
+        const Record *record = &holders[i].record;
+        if (strncasecmp(record->model, capture->model, sizeof record->model - 1) == 0)
+            return true;
+        if (holders[i].role == ROLE_TOKENIZER && *record->model)
+            buffer_printf(&names, "%s%.*s", names.length ? ", " : "", (int)sizeof record->model,
+                          record->model);
+    }
+    return !names.length || error_set(error, "no model is named '%.100s'; the server has %s",
+                                      capture->model, names.data);
+}
+
 Status profile_command(int count, char **arguments, Error *error) {
     Capture capture = {.output = "coppice-trace.json", .seconds = 10};
     if (!parse(&capture, count, arguments, error))
@@ -351,7 +381,8 @@ Status profile_command(int count, char **arguments, Error *error) {
     AUTO_FREE char *run_dir = run_dir_find(capture.run_dir, error);
     capture.run_dir = run_dir;
     capture.stop = terminal_catch_interrupt();
-    bool ok = run_dir && record_into(&capture, capture.output, error);
+    bool ok =
+        run_dir && check_model(&capture, error) && record_into(&capture, capture.output, error);
     for (size_t i = 0; i < capture.count; i++)
         free(capture.processes[i].spans);
     free(capture.processes);

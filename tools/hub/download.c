@@ -386,11 +386,34 @@ bool download_if_missing(const char *model, const char *revision, Error *error) 
 
 /* `coppice download`: fetches a model ahead of services that are started one by one */
 
+static bool download_and_print(const char *model, const char *revision, Error *error) {
+    AUTO_FREE char *path = download_if_missing(model, revision, error)
+                               ? checkpoint_locate(model, revision, error)
+                               : NULL;
+    return path && puts(path) >= 0;
+}
+
+/* Those of COPPICE_MODEL, as a server reads it. `revision` may be NULL. */
+static Status download_for_server(const char *revision, Error *error) {
+    Options options;
+    char *arguments[] = {"--revision", (char *)revision};
+    if (!command_parse(&(Syntax){"", .options = &options, .takes_models = true}, revision ? 2 : 0,
+                       arguments, error))
+        return STATUS_USAGE;
+    for (int i = 0; i < options.model_count; i++) {
+        Options own = options_of_model(&options, i, true);
+        if (!download_and_print(own.model, own.revision, error))
+            return STATUS_FAILED;
+    }
+    return STATUS_OK;
+}
+
 Status download_command(int count, char **arguments, Error *error) {
-    const char *model = variable_read("COPPICE_MODEL"), *operand = NULL;
-    const char *revision = variable_read("COPPICE_REVISION") ?: "main";
+    Repeats models = {0};
+    const char *operand = NULL, *revision = NULL;
     const Flag flags[] = {
-        {"--model", "MODEL", "a Hugging Face name (default: COPPICE_MODEL)", .text = &model},
+        {"--model", "MODEL", "a Hugging Face name; may be repeated (default: COPPICE_MODEL)",
+         .repeats = &models},
         {"--revision", "NAME", "branch, tag or commit (default: COPPICE_REVISION, or main)",
          .text = &revision},
         {0},
@@ -398,15 +421,16 @@ Status download_command(int count, char **arguments, Error *error) {
     Syntax syntax = {"coppice download [MODEL] [options]", flags, .operand = &operand};
     if (!command_parse(&syntax, count, arguments, error))
         return STATUS_USAGE;
-    model = operand ? operand : model;
-    if (!model || !*model)
+    if (operand)
+        models = (Repeats){{operand}, 1};
+    if (models.count ? !*models.texts[0] : !variable_read("COPPICE_MODEL"))
         return usage_error(error, "name a model, such as HuggingFaceTB/SmolLM2-360M-Instruct");
     log_configure("download", LOG_INFO);
-    AUTO_FREE char *path = download_if_missing(model, revision, error)
-                               ? checkpoint_locate(model, revision, error)
-                               : NULL;
-    if (!path)
-        return STATUS_FAILED;
-    puts(path);
+    if (!models.count)
+        return download_for_server(revision, error);
+    revision = revision ?: variable_read("COPPICE_REVISION") ?: "main";
+    for (int i = 0; i < models.count; i++)
+        if (!download_and_print(models.texts[i], revision, error))
+            return STATUS_FAILED;
     return STATUS_OK;
 }

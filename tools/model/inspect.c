@@ -6,6 +6,7 @@
 #include "base/memory.h"
 #include "checkpoint/hub_cache.h"
 #include "engine/budget.h"
+#include "engine/shares.h"
 #include "engine/sizes.h"
 #include "model/device.h"
 #include "model/traffic.h"
@@ -194,7 +195,7 @@ static void print_model(const char *path, const Checkpoint *checkpoint) {
     putchar('\n');
 }
 
-static void print_needs(const Model *model, const Needs *needs) {
+static void print_needs(const Model *model, const Options *options, const Needs *needs) {
     bool pools = config_pools(&model->plan.config);
     printf("\nMemory for %s %d tokens, on %s (%s)\n", pools ? "inputs of up to" : "a context of",
            needs->context, model->backend->name, model->backend->description);
@@ -206,7 +207,9 @@ static void print_needs(const Model *model, const Needs *needs) {
         print_amount(needs->slots, "recurrent state, and one snapshot");
     print_amount(needs->processes, "processes, by estimate");
     print_amount(needs_total(needs), "needed");
-    print_amount(needs->allowed, needs->capped ? "allowed by --memory" : "free here");
+    print_amount(needs->allowed, !needs->capped                 ? "free here"
+                                 : options_has_several(options) ? "its share"
+                                                                : "allowed by --memory");
 }
 
 static bool weigh(const Model *model, const Options *options, size_t free_bytes, Error *error) {
@@ -214,7 +217,7 @@ static bool weigh(const Model *model, const Options *options, size_t free_bytes,
     Budget budget;
     if (!budget_needs(model, options, free_bytes, &needs, error))
         return false;
-    print_needs(model, &needs);
+    print_needs(model, options, &needs);
     if (!budget_plan(model, options, free_bytes, &budget, error))
         return false;
     if (config_pools(&model->plan.config))
@@ -244,19 +247,43 @@ static bool inspect(Options *options, Error *error) {
     return ok;
 }
 
+/* Each within the share that a server would give it. */
+static bool inspect_several(Options *options, Error *error) {
+    Backend *backend = device_open(options->backend, options, error);
+    if (!backend)
+        return false;
+    Shares shares;
+    bool ok = shares_divide(backend, options, backend->free_bytes(backend), &shares, error);
+    backend->close(backend);
+    for (int i = 0; ok && i < options->model_count; i++) {
+        ModelSetup setup;
+        model_setup(&setup, options, i);
+        Options held = shares_apply(&shares, &setup.options);
+        fputs(i ? "\n" : "", stdout);
+        ok = inspect(&held, error) || error_wrap(error, "%s", options_name_at(options, i));
+        if (ok && shares.swapped >> i & 1)
+            puts("It would take turns in memory with another model.");
+    }
+    return ok;
+}
+
 Status inspect_command(int count, char **arguments, Error *error) {
     Options options;
     const char *model = NULL;
     Syntax syntax = {
         "coppice inspect MODEL [options]", .operand = &model, .options = &options,
+        .takes_models = true,
         .epilogue =
             "Shows the format of each layer, the memory needed, and whether it fits here. It "
             "reads\nheaders only, and takes the options of `coppice serve`, such as --context, "
             "--quant,\n--kv-dtype, --memory and --backend."};
     if (!command_parse(&syntax, count, arguments, error))
         return STATUS_USAGE;
+    bool has_several = !model && options_has_several(&options);
+    if (!has_several)
+        options = options_of_model(&options, 0, true);
     if (!(options.model = model ?: options.model))
         return usage_error(error, "name a model: a folder, a GGUF file, or one that is downloaded");
     log_configure("inspect", options.log_level);
-    return inspect(&options, error) ? STATUS_OK : STATUS_FAILED;
+    return (has_several ? inspect_several : inspect)(&options, error) ? STATUS_OK : STATUS_FAILED;
 }

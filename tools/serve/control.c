@@ -8,8 +8,9 @@
 #include "../cli/run_dir.h"
 #include "base/memory.h"
 #include "service/local.h"
+#include "service/models.h"
 
-enum { MAX_LINE_BYTES = 1024, ORDER_WAIT_MS = 1000 };
+enum { ORDER_WAIT_MS = 1000 };
 
 static const char socket_name[] = "serve.sock", success[] = "ok";
 
@@ -41,13 +42,17 @@ static bool parse_role(const char *word, Order *order, Error *error) {
     return true;
 }
 
-/* "scale prefill=1 decode=3", or "restart decode cache". */
+/* "scale prefill=1 decode=3", or "restart decode cache", and perhaps a tab and a model. */
 static bool order_parse(const char *line, Order *order, Error *error) {
     *order = (Order){0};
     if (strlen(line) >= MAX_LINE_BYTES)
         return error_set(error, "too many arguments");
     AUTO_FREE char *words = xstrdup(line);
-    char *rest;
+    char *rest = strchr(words, '\t');
+    if (rest) {
+        snprintf(order->model, sizeof order->model, "%s", rest + 1);
+        *rest = '\0';
+    }
     const char *verb = strtok_r(words, " ", &rest) ?: "", *word = strtok_r(NULL, " ", &rest);
     bool scales = strcmp(verb, "scale") == 0;
     if (!scales && strcmp(verb, "restart") != 0)
@@ -96,7 +101,8 @@ int control_accept(int listener, Order *order) {
         Error error = {"no order came"};
         if (is_owner(client, &error) && receive_line(client, ORDER_WAIT_MS, line) &&
             order_parse(line, order, &error)) {
-            log_info("asked to %s", line);
+            log_info("asked to %.*s%s%s", (int)strcspn(line, "\t"), line,
+                     *order->model ? " for " : "", order->model);
             return client;
         }
         control_answer(client, error.text);
@@ -134,10 +140,19 @@ static Status give_order(const char *verb, const char *usage, int count, char **
                          Error *error) {
     AUTO(buffer_free) Buffer line = {0};
     buffer_add_text(&line, verb);
-    const char *wanted = NULL;
-    const Flag flags[] = {RUN_DIR_FLAG(&wanted), {0}};
-    if (!command_parse(&(Syntax){usage, flags, .operands = &line}, count, arguments, error) ||
-        !order_parse(line.data, &(Order){0}, error))
+    const char *wanted = NULL, *model = NULL;
+    const Flag flags[] = {
+        {"--model", "NAME", "of several, the one that is meant (default: all)", .text = &model},
+        RUN_DIR_FLAG(&wanted),
+        {0},
+    };
+    if (!command_parse(&(Syntax){usage, flags, .operands = &line}, count, arguments, error))
+        return STATUS_USAGE;
+    if (model && !*model)
+        return usage_error(error, "--model: expected NAME");
+    if (model)
+        buffer_printf(&line, "\t%s", model);
+    if (!order_parse(line.data, &(Order){0}, error))
         return STATUS_USAGE;
     AUTO_FREE char *run_dir = run_dir_find(wanted, error);
     return run_dir && send_order(run_dir, line.data, error) ? STATUS_OK : STATUS_FAILED;
@@ -177,6 +192,45 @@ static bool check_role(const Holder *holders, int count, Role role, Error *error
     return !problem || error_set(error, "the %s service %s", role_name(role), problem);
 }
 
+/* An encoder has no decode worker, and an unloaded model needs only its tokenizer. */
+static bool needs_role(const Holder *holders, int count, Role role) {
+    bool needs = true;
+    for (const Holder *holder = holders; holder < holders + count; holder++) {
+        const Record *record = &holder->record;
+        needs &= !(role == ROLE_DECODE && record->task != TASK_GENERATE);
+        needs &= !(role >= ROLE_CACHE && holder->presence == PRESENCE_LIVE && record->is_unloaded &&
+                   record->ready_peers);
+    }
+    return needs;
+}
+
+static bool check_folder(const char *run_dir, Role first, Role last, Error *error) {
+    int count;
+    AUTO_FREE Holder *holders = locks_list(run_dir, &count);
+    bool ok = count >= 0 || error_set(error, "can't read the run folder %s", run_dir);
+    for (Role role = first; role <= last && ok; role++)
+        ok = !needs_role(holders, count, role) || check_role(holders, count, role, error);
+    for (int i = 0; i < count && !ok; i++)
+        if (*holders[i].record.model)
+            return error_wrap(error, "%.*s", (int)sizeof holders[i].record.model,
+                              holders[i].record.model);
+    return ok;
+}
+
+/* A model's folder with nobody in it is an earlier server's. */
+static bool check_server(const char *run_dir, Role first, Role last, Error *error) {
+    bool has_several = false;
+    for (int i = 0; i < MAX_MODELS; i++) {
+        FilePath folder = model_run_dir(run_dir, i);
+        int count;
+        free(locks_list(folder.text, &count));
+        has_several |= count > 0;
+        if (count > 0 && !check_folder(folder.text, MAX(first, ROLE_TOKENIZER), last, error))
+            return false;
+    }
+    return check_folder(run_dir, first, has_several ? ROLE_GATEWAY : last, error);
+}
+
 Status health_command(int count, char **arguments, Error *error) {
     const char *wanted = NULL, *name = NULL;
     const Flag flags[] = {RUN_DIR_FLAG(&wanted), {0}};
@@ -191,10 +245,7 @@ Status health_command(int count, char **arguments, Error *error) {
     AUTO_FREE char *run_dir = run_dir_find(wanted, error);
     if (!run_dir)
         return STATUS_FAILED;
-    AUTO_FREE Holder *holders = locks_list(run_dir, &count);
-    bool ok = count >= 0 || error_set(error, "can't read the run folder %s", run_dir);
-    for (Role role = first; role <= last && ok; role++)
-        ok = check_role(holders, count, role, error);
+    bool ok = check_server(run_dir, first, last, error);
     if (ok)
         puts("ok");
     return ok ? STATUS_OK : STATUS_FAILED;

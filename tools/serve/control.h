@@ -4,9 +4,12 @@
 
 #include "service/liveness.h"
 
+enum { MAX_LINE_BYTES = 1024 };
+
 typedef struct {
     int workers[_Role_ARRAYSIZE]; /* 0: as many as now */
     bool restarts[_Role_ARRAYSIZE];
+    char model[MAX_LINE_BYTES]; /* empty for all */
 } Order;
 
 /* A non-blocking socket, or -1. */

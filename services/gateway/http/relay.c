@@ -95,7 +95,7 @@ static void take_back(void *context, const Request *request) {
 static void end_response(Listener *listener) {
     listener->api->unanswered--;
     if (listener->needs_workers)
-        listener->model->requests--;
+        served_release(listener->model);
     release(listener);
 }
 
@@ -260,7 +260,8 @@ static void schedule(Listener *listener) {
         request->trace = trace_begin(&listener->model->stats, listener->route->path,
                                      listener->response.id, listener->arrived_at);
     listener->needs_workers = !request->encode_only;
-    listener->model->requests += listener->needs_workers;
+    if (listener->needs_workers)
+        served_hold(&listener->api->models, listener->model);
     listener->is_scheduled = true;
     scheduler_submit(listener->model->scheduler, request, on_event, listener);
     /* So it is logged and counted like any other that is cancelled. */

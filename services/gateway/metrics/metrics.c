@@ -131,6 +131,8 @@ static void write_server(Writer *writer, const Monitor *monitor) {
 static void write_memory(Writer *writer, const ModelMonitor *monitor) {
     const CacheVitals *cache = monitor_cache(monitor);
     gauge(writer, "coppice_model_loaded", cache != NULL, "1 while the weights are in memory.");
+    counter(writer, "coppice_model_loads_total", monitor->served->loading.loads,
+            "Times that it was loaded under --idle-unload.");
     begin(writer, "gauge", "coppice_pool_bytes", "Shared memory: the weights, KV and state slots.");
     put_for(writer, "pool", "weights", cache ? (double)cache->weight_bytes : 0);
     put_for(writer, "pool", "pages", cache ? (double)cache->page_bytes : 0);

@@ -72,10 +72,11 @@ static void update_processes(ModelMonitor *monitor, double now) {
         Process *process = find_or_add(monitor, member);
         process->hello = member->hello;
         process->refusal = member->refusal;
-        process->state = member->refusal         ? "refused"
-                         : member->is_silent     ? "silent"
-                         : member->hello.leaving ? "leaving"
-                                                 : READY;
+        bool is_leaving = member->hello.leaving || member->state == MEMBER_DISMISSED;
+        process->state = member->refusal     ? "refused"
+                         : member->is_silent ? "silent"
+                         : is_leaving        ? "leaving"
+                                             : READY;
     }
     service_measure_self(&monitor->processes[0].hello);
     for (int i = 0; i < monitor->process_count; i++)
@@ -90,7 +91,10 @@ int monitor_ready(const ModelMonitor *monitor, Role role) {
 }
 
 int monitor_wanted(const ModelMonitor *monitor, Role role) {
-    return role == ROLE_GATEWAY ? 1 : monitor->served->peers.wanted[role];
+    const Peers *peers = &monitor->served->peers;
+    if (residency_is_out(peers->residency) && role_holds_model(role))
+        return 0;
+    return role == ROLE_GATEWAY ? 1 : peers->wanted[role];
 }
 
 const CacheVitals *monitor_cache(const ModelMonitor *monitor) {
@@ -345,11 +349,12 @@ static void write_summary(ModelMonitor *monitor, Buffer *out) {
     monitor_look(monitor);
     const CacheVitals *cache = monitor_cache(monitor) ?: &(CacheVitals){0};
     json_printf(out,
-                "{'name':'%s','task':'%s','state':'%s','context':%d,'active':%d,"
+                "{'name':'%s','task':'%s','state':'%s','context':%d,'active':%d,'failure':'%s',"
                 "'bytes':{'weights':%g,'pages':%g,'slots':%g}},",
                 model->name, tasks[model->peers.model.task], served_state(model),
-                model->peers.model.context, model->requests, (double)cache->weight_bytes,
-                (double)cache->page_bytes, (double)cache->slot_bytes);
+                model->peers.model.context, model->requests,
+                *model->loading.failure.text ? model->loading.failure.text : NULL,
+                (double)cache->weight_bytes, (double)cache->page_bytes, (double)cache->slot_bytes);
 }
 
 void monitor_write_status(Monitor *all, int index, Buffer *out) {

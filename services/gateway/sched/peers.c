@@ -31,6 +31,11 @@ static Role last_role(const Peers *peers) {
     return peers->model.task == TASK_GENERATE ? ROLE_DECODE : ROLE_PREFILL;
 }
 
+/* By design, and so by no failure. */
+static bool is_absent(const Peers *peers, Role role) {
+    return residency_is_out(peers->residency) && role_holds_model(role);
+}
+
 const Member *peers_find(const Peers *peers, uint64_t peer) {
     for (int i = 0; i < peers->count; i++)
         if (peers->members[i].peer == peer)
@@ -104,6 +109,8 @@ static void sweep(Peers *peers) {
             continue;
         }
         log_departure(peers, member, &holder);
+        if (is_absent(peers, role))
+            continue;
         cache_died |= role == ROLE_CACHE && member->state != MEMBER_JOINING;
         /* One that left others to do its work was scaled away, or is replaced already. */
         peers->vacancies[role] += member->state == MEMBER_ACTIVE ||
@@ -169,7 +176,8 @@ static void note_readiness(Peers *peers) {
     }
     peers->has_opened |= is_open;
     peers->has_been_whole |= is_whole;
-    for (Role role = ROLE_PREFILL; role <= last_role(peers) && peers->has_been_whole; role++) {
+    bool follows_count = peers->has_been_whole && peers->residency == RESIDENCY_LOADED;
+    for (Role role = ROLE_PREFILL; role <= last_role(peers) && follows_count; role++) {
         int wanted = peers->vacancies[role];
         for (const Member *member = peers->members; member < peers->members + peers->count;
              member++)
@@ -195,7 +203,7 @@ void peers_check(Peers *peers) {
     free_old_leases(peers);
     bool is_loading = is_cache_loading(peers);
     for (Role role = ROLE_TOKENIZER; role <= last_role(peers); role++)
-        if (!is_loading && !peers_has_given_up(peers, role))
+        if (!is_loading && !is_absent(peers, role) && !peers_has_given_up(peers, role))
             peers->missing_ms[role] += CHECK_MS;
     note_readiness(peers);
 }
@@ -210,14 +218,35 @@ bool peers_is_ready(const Peers *peers, bool whole, Fault *fault) {
     AUTO(buffer_free) Buffer missing = {0};
     for (Role role = ROLE_TOKENIZER; role <= last_role(peers); role++) {
         int needed = whole && !peers->has_been_whole ? peers->wanted[role] : 1;
-        bool is_missing = !whole && peers->has_opened ? peers_has_given_up(peers, role)
-                                                      : count_at_work(peers, role) < needed;
+        bool is_awaited =
+            !whole || (peers->residency != RESIDENCY_LOADED && role_holds_model(role));
+        bool is_missing = is_awaited && peers->has_opened ? peers_has_given_up(peers, role)
+                                                          : count_at_work(peers, role) < needed;
         if (is_missing)
             buffer_printf(&missing, "%s%s", missing.length ? ", " : "", role_name(role));
     }
     return !missing.length ||
            fault_set(fault, FAULT_UNAVAILABLE, "The server is not ready. It is waiting for: %s.",
                      missing.data);
+}
+
+void peers_set_residency(Peers *peers, Residency residency) {
+    peers->residency = residency;
+    if (residency != RESIDENCY_UNLOADING)
+        return;
+    peers->has_been_whole |= peers->has_opened;
+    for (Role role = ROLE_CACHE; role <= ROLE_DECODE; role++)
+        peers->missing_ms[role] = peers->vacancies[role] = 0;
+    for (Member *member = peers->members; member < peers->members + peers->count; member++)
+        if (role_holds_model(member->hello.role))
+            member->state = MEMBER_DISMISSED;
+}
+
+bool peers_has_settled(const Peers *peers) {
+    bool has = peers->has_opened;
+    for (Role role = ROLE_CACHE; role <= last_role(peers); role++)
+        has &= count_at_work(peers, role) > 0 || peers_has_given_up(peers, role);
+    return has;
 }
 
 /* Arrivals */
@@ -234,7 +263,7 @@ static void refuse(const Peers *peers, Member *member, const char *refusal, cons
 
 static void activate(Peers *peers, Member *member) {
     const Hello *hello = &member->hello;
-    member->state = MEMBER_ACTIVE;
+    member->state = is_absent(peers, hello->role) ? MEMBER_DISMISSED : MEMBER_ACTIVE;
     if (hello->role == ROLE_CACHE) {
         peers->model = hello->model;
         peers_expect(peers, hello->model.task);
@@ -243,8 +272,8 @@ static void activate(Peers *peers, Member *member) {
         peers->vacancies[hello->role]--;
         peers->restarts[hello->role]++;
     }
-    log_write(peers->has_opened ? LOG_INFO : LOG_DEBUG, "the %s service (pid %d) has joined",
-              role_name(hello->role), hello->pid);
+    log_write(peers->has_opened && peers->residency == RESIDENCY_LOADED ? LOG_INFO : LOG_DEBUG,
+              "the %s service (pid %d) has joined", role_name(hello->role), hello->pid);
 }
 
 static Member *admit(Peers *peers, uint64_t peer, const Hello *hello) {

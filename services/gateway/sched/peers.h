@@ -38,6 +38,18 @@ typedef struct {
     uint64_t hold;                /* as a worker was last told */
 } Member;
 
+/* Without --idle-unload a model always counts as loaded. See loading.c. */
+typedef enum {
+    RESIDENCY_LOADED,
+    RESIDENCY_LOADING,
+    RESIDENCY_UNLOADING,
+    RESIDENCY_UNLOADED,
+} Residency;
+
+static inline bool residency_is_out(Residency residency) {
+    return residency == RESIDENCY_UNLOADING || residency == RESIDENCY_UNLOADED;
+}
+
 typedef struct {
     Transport transport;
     uint32_t gateway;            /* the high half of this gateway's request numbers */
@@ -49,13 +61,14 @@ typedef struct {
     int preemptions;               /* of a batch slot or a lease, for a more urgent request */
     bool draining;                 /* the server takes no new requests */
     ModelInfo model;               /* from the latest cache */
+    Residency residency;
+    bool has_opened; /* there has been a service of each role */
 
     /* Private. */
     Vocabulary *known; /* one for each VocabularyInfo that differs, all with the same table */
     const Vocabulary *latest; /* the last to be sent */
     int vacancies[_Role_ARRAYSIZE], missing_ms[_Role_ARRAYSIZE], patience_ms;
-    bool has_opened;     /* there has been a service of each role */
-    bool has_been_whole; /* and all that were wanted */
+    bool has_been_whole; /* there have been all the services that were wanted */
 } Peers;
 
 void peers_init(Peers *peers, const Transport *transport, const Options *options);
@@ -63,6 +76,12 @@ void peers_free(Peers *peers);
 
 /* What the model is for, by its files. A cache has the last word. */
 void peers_expect(Peers *peers, ModelTask task);
+
+/* While a model is out, its cache and workers get no work, and are not missed. */
+void peers_set_residency(Peers *peers, Residency residency);
+
+/* Whether each role that holds the model is at work, or has been given up. */
+bool peers_has_settled(const Peers *peers);
 
 /* True if the service is new, or has begun to leave. */
 bool peers_hear(Peers *peers, uint64_t peer, const Hello *hello);

@@ -53,6 +53,7 @@ static void show_defaults(const ServedModel *model) {
 static void publish_readiness(const ServedModel *model) {
     const Peers *peers = &model->peers;
     record_of(model)->ready_peers = peers_is_ready(peers, true, &(Fault){0}) ? peers->count : 0;
+    record_of(model)->is_unloaded = peers->residency != RESIDENCY_LOADED;
 }
 
 static void on_message(void *context, const Message *message) {
@@ -87,11 +88,13 @@ void served_check(ServedModels *models) {
         }
         model->peers.draining = gateway->hello.leaving;
         scheduler_check(model->scheduler);
-        publish_readiness(model);
         if (checks % CHECKS_A_TIDYING == 0)
             locks_tidy(run_dir_of(model));
     }
     log_set_model(NULL);
+    loading_check(models);
+    EACH_MODEL(model, models)
+        publish_readiness(model);
     checks++;
 }
 
@@ -104,7 +107,19 @@ bool served_is_ready(const ServedModel *model, bool whole, Fault *fault) {
 }
 
 const char *served_state(const ServedModel *model) {
-    return peers_is_ready(&model->peers, true, &(Fault){0}) ? "ready" : "unavailable";
+    static const char *const names[] = {"ready", "loading", "unloading", "unloaded"};
+    return peers_is_ready(&model->peers, true, &(Fault){0}) ? names[model->peers.residency]
+                                                            : "unavailable";
+}
+
+void served_hold(ServedModels *models, ServedModel *model) {
+    if (model->requests++ == 0 && residency_is_out(model->peers.residency))
+        loading_check(models);
+}
+
+void served_release(ServedModel *model) {
+    model->requests--;
+    model->used_at = clock_ms();
 }
 
 bool served_are_idle(const ServedModels *models) {
@@ -145,7 +160,11 @@ static bool open_model(ServedModel *model, Service *gateway, int index, Error *e
         return false;
     BusConfig config = {gateway->events, options->run_dir, role_name(ROLE_GATEWAY), on_message,
                         model};
-    return take_folder(model, error) && (model->bus = bus_listen(&config, error));
+    if (!take_folder(model, error))
+        return false;
+    loading_begin(model);
+    model->bus = bus_listen(&config, error);
+    return model->bus;
 }
 
 bool served_open(ServedModels *models, Service *gateway, Error *error) {

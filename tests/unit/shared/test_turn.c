@@ -7,45 +7,51 @@
 #include "tests/unit/scratch.h"
 #include "tests/unit/unit.h"
 
-enum { STEPS = 20 };
+enum { STEPS = 20, TAKERS = 3 };
 
 static _Atomic int step_count;
-
-/* Whether another worker stands in the doorway, which is the file's first byte. */
-static bool is_awaited(const Turn *turn) {
-    struct flock lock = {.l_type = F_WRLCK, .l_len = 1};
-    return fcntl(turn->fd, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
-}
 
 typedef struct {
     Turn turn;
     int taken_at[STEPS];
 } Taker;
 
-/* Each step lasts until the other worker waits, and the next is asked for at once. */
+/* Whether each of the others that has steps left waits for its turn. */
+static bool is_awaited(const Turn *turn) {
+    int waiting = 0;
+    for (int64_t ticket = turn->ticket + 1; ticket < turn->queue->next_ticket; ticket++) {
+        struct flock lock = {.l_type = F_WRLCK, .l_start = ticket, .l_len = 1};
+        waiting += fcntl(turn->fd, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
+    }
+    return waiting >= MIN(TAKERS - 1, TAKERS * STEPS - step_count);
+}
+
+/* Each step lasts until the other workers wait, and the next is asked for at once. */
 static void *take_turns(void *argument) {
     Taker *taker = argument;
     for (int i = 0; i < STEPS; i++) {
         turn_take(&taker->turn);
         taker->taken_at[i] = step_count++;
-        while (step_count < 2 * STEPS && !is_awaited(&taker->turn))
+        while (!is_awaited(&taker->turn))
             sched_yield();
         turn_give(&taker->turn);
     }
     return NULL;
 }
 
-TEST(a_busy_worker_cannot_take_the_turn_back_from_one_that_waits) {
+TEST(busy_workers_take_their_turns_in_order) {
     const char *folder = scratch_folder();
-    Taker takers[2] = {{.turn = turn_open(folder)}, {.turn = turn_open(folder)}};
-    pthread_t other;
-    ck_assert_int_eq(pthread_create(&other, NULL, take_turns, &takers[1]), 0);
-    take_turns(&takers[0]);
-    pthread_join(other, NULL);
-    for (Taker *taker = takers; taker < takers + 2; taker++) {
-        for (int i = 1; i < STEPS; i++)
-            ck_assert_int_eq(taker->taken_at[i], taker->taken_at[i - 1] + 2);
-        turn_close(&taker->turn);
+    Taker takers[TAKERS];
+    pthread_t threads[TAKERS];
+    for (int i = 0; i < TAKERS; i++) {
+        takers[i].turn = turn_open(folder);
+        ck_assert_int_eq(pthread_create(&threads[i], NULL, take_turns, &takers[i]), 0);
+    }
+    for (int i = 0; i < TAKERS; i++) {
+        pthread_join(threads[i], NULL);
+        for (int step = 1; step < STEPS; step++)
+            ck_assert_int_eq(takers[i].taken_at[step], takers[i].taken_at[step - 1] + TAKERS);
+        turn_close(&takers[i].turn);
     }
 }
 
