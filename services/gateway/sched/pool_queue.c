@@ -411,6 +411,7 @@ void pool_queue_submit(PoolQueue *queue, Answer *answer) {
                              .inputs = inputs,
                              .states = xcalloc(count + 1, sizeof *request->states),
                              .unfinished = inputs->count};
+    answer->is_accepted = true; /* it has no stream to begin, so no event says that */
     TAILQ_INSERT_TAIL(&queue->requests, request, link);
     if (inputs->lengths)
         inputs->headers = xcalloc(count, sizeof *inputs->headers);

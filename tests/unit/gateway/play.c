@@ -69,6 +69,7 @@ void on_event(void *listener, const Event *event) {
         receiver->finish = event->finish;
         receiver->usage = *event->usage;
     } else if (event->kind == EVENT_POOLED) {
+        ck_assert(!receiver->accepted); /* it is the only event */
         receiver->finished = true;
         receiver->usage = *event->usage;
     } else if (event->kind == EVENT_FAILED) {
