@@ -245,18 +245,25 @@ bool budget_least(Model *model, Checkpoint *checkpoint, const Options *options, 
     return plan_as(model, checkpoint, &least, free_bytes, needs, error);
 }
 
-/* A model that fits only without its tower still serves text. */
 bool budget_settle(Model *model, Checkpoint *checkpoint, Options *options, size_t free_bytes,
                    Error *error) {
-    static const char no_room[] = "there is too little memory for its vision tower";
+    if (!plan_has_tower(&checkpoint->plan) || options->mmproj ||
+        options_was_given(options, "max-image-tokens"))
+        return settle(model, checkpoint, options, free_bytes, error);
+    TowerConfig tower = checkpoint->plan.tower.config;
+    checkpoint_drop_tower(checkpoint, "");
     Needs needs;
-    if (plan_has_tower(&checkpoint->plan) && !options->mmproj &&
-        budget_least(model, checkpoint, options, free_bytes, &needs, error) &&
-        needs_total(&needs) > needs.allowed) {
-        log_warning("the model serves text only: %s", no_room);
-        checkpoint_drop_tower(checkpoint, no_room);
-    }
-    return settle(model, checkpoint, options, free_bytes, error);
+    if (!settle(model, checkpoint, options, free_bytes, error))
+        return false;
+    checkpoint->plan.tower.config = tower;
+    if (!plan_as(model, checkpoint, options, free_bytes, &needs, error))
+        return false;
+    if (needs_total(&needs) <= needs.allowed)
+        return true;
+    checkpoint_drop_tower(checkpoint, "the text model leaves no memory for its vision tower; give "
+                                      "--max-image-tokens to make room for that");
+    log_warning("serving text only: %s", checkpoint->no_images.text);
+    return plan_as(model, checkpoint, options, free_bytes, &needs, error);
 }
 
 /* Once settled, QUANT_AUTO means a quantised checkpoint. */

@@ -57,7 +57,9 @@ bool budget_least(Model *model, Checkpoint *checkpoint, const Options *options, 
 
 /* Chooses what `options` leave open, and writes it there: the first of q8, q6 and q5 that fits, and
  * then the longest context. If nothing fits it takes the least, for budget_plan() to refuse. Plans
- * the checkpoint accordingly, gives `model` that plan, and logs what it had to give up. */
+ * the checkpoint accordingly, gives `model` that plan, and logs what it had to give up.
+ *
+ * A tower gets only the memory that is left then, unless an option asks for images. */
 bool budget_settle(Model *model, Checkpoint *checkpoint, Options *options, size_t free_bytes,
                    Error *error);
 

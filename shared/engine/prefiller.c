@@ -70,11 +70,14 @@ bool prompt_is_inside_image(const Prompt *prompt) {
 
 static const PromptImage *missing_image(const Prefiller *p, const Prompt *prompt) {
     Chunk chunk = next_chunk(prompt, p->forward.max_rows);
-    REQUIRE(p->vision || !prompt->images.count);
     return p->vision ? vision_missing(p->vision, &chunk) : NULL;
 }
 
 const PromptImage *prefiller_prepare(Prefiller *p, Prompt *first, Error *error) {
+    if (first->images.count && !p->vision) {
+        error_format(error, "the server has started again without its vision tower");
+        return first->images.items;
+    }
     const PromptImage *image = missing_image(p, first);
     if (!image)
         return NULL;
@@ -117,7 +120,7 @@ static void add_prompt(Prefiller *p, const Prompt *prompt) {
     batcher_add_chain(&p->batcher, prompt->ids + start, rows);
     Chunk chunk = next_chunk(prompt, rows);
     REQUIRE(!sequence->first_row || !prompt_has_image_within(prompt, rows));
-    if (prompt->images.count)
+    if (p->vision && prompt->images.count)
         vision_place(p->vision, &chunk, p->batcher.rows + sequence->first_row);
 }
 

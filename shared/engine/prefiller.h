@@ -30,7 +30,7 @@ Prefiller *prefiller_new(const Model *model, int chunk_rows, Error *error);
 void prefiller_free(Prefiller *prefiller); /* NULL is fine */
 
 /* Comes before each prefiller_run() whose first prompt has images, and needs no turn on the device.
- * Gives NULL, or an image whose file is broken. */
+ * Gives NULL, or an image that can't be encoded, as its file is broken. */
 const PromptImage *prefiller_prepare(Prefiller *prefiller, Prompt *first, Error *error);
 
 /* One pass, over up to MAX_PREFILL_BATCH prompts. Each in turn takes as many of the chunk's rows as

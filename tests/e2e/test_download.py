@@ -422,7 +422,7 @@ def test_a_wrong_revision_is_named(home, hub):
 
 SHARDS = ["BF16/M-7B-BF16-00001-of-00002.gguf", "BF16/M-7B-BF16-00002-of-00002.gguf"]
 Q4, MIXED_Q4, Q8, F16 = "M-7B-Q4_K_M.gguf", "M-7B-UD-Q4_K_M.gguf", "m-7b.q8_0.gguf", "M-7B-F16.gguf"
-NO_MODELS = ["mmproj-F16.gguf", "M-7B-mmproj-Q8_0.gguf", "imatrix.gguf", "config.json"]
+NO_MODELS = ["mmproj-N-7B-F16.gguf", "M-70B-mmproj-Q8_0.gguf", "imatrix.gguf", "config.json"]
 GGUF_KEYS, GGUF_TENSORS = small_gguf.contents_of(CONFIG, TENSORS)
 
 
@@ -496,6 +496,20 @@ def test_an_mtp_file_comes_with_its_model(home, hub):
     hub.files = GGUFS | {name: name.encode() for name in heads}
     home.succeeds()
     assert set(home.snapshot()) == {Q4, heads[1]}
+
+
+@pytest.mark.parametrize(
+    "projectors",
+    [
+        ["mmproj-F16.gguf", "mmproj-BF16.gguf", "mmproj-F32.gguf"],
+        ["mmproj-model-f16.gguf"],
+        ["m-7b.mmproj-Q8_0.gguf", "mmproj-F16.gguf"],
+    ],
+)
+def test_the_best_mmproj_file_comes_with_its_model(home, hub, projectors):
+    hub.files = GGUFS | {name: name.encode() for name in projectors}
+    home.succeeds()
+    assert set(home.snapshot()) == {Q4, projectors[0]}
 
 
 def test_a_cached_near_miss_does_not_stand_in_for_the_tag(home, hub):

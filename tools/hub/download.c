@@ -19,7 +19,7 @@
 #include "checkpoint/quantization.h"
 #include "checkpoint/safetensors.h"
 #include "hub.h"
-#include "model/recipe.h"
+#include "model/tower_files.h"
 
 /* Refusing a model that can't be served before its weights are downloaded. The loader is shown a
  * temporary folder with links to the settings, and for each shard a sparse file of the right size
@@ -158,6 +158,7 @@ static const char *const small_files[] = {
     "config.json",         "generation_config.json", "hf_quant_config.json",
     "tokenizer.json",      "tokenizer_config.json",  "special_tokens_map.json",
     "chat_template.jinja", "chat_template.json",     SAFETENSORS_INDEX,
+    IMAGE_PROCESSOR_FILE,  PROCESSOR_FILE,
 };
 
 /* FOLDER/KIND/COMMIT/NAME */
@@ -300,6 +301,7 @@ static bool fetch_gguf(Hub *hub, const char *tag, Error *error) {
     log_info("downloading %s of %s to %s", chosen, hub->model, hub->folder);
     add_shards(&shards, chosen);
     add_shards(&wanted, gguf_choose_mtp(&names, chosen));
+    add_shards(&wanted, gguf_choose_mmproj(&names, chosen));
     add_shards(&wanted, chosen);
     return fetch_weights(hub, &wanted, &shards, NULL, error) && link_cached(hub, &names, error);
 }
@@ -326,8 +328,9 @@ static json_object *read_cached(const char *folder, const char *commit, const ch
     return json_read_object(path_of(folder, "snapshots", commit, name).text, &(Error){0});
 }
 
-/* A model loads without its chat template, its sampling defaults and ModelOpt's list of formats,
- * but answers worse, and the program that filled the cache may have had no use for them. */
+/* A model loads without its chat template, its sampling defaults, its image processor and
+ * ModelOpt's list of formats, but answers worse, and the program that filled the cache may have had
+ * no use for them. */
 static bool has_settings(const char *folder, const char *commit) {
     AUTO_PUT json_object *text = read_cached(folder, commit, "tokenizer_config.json");
     AUTO_PUT json_object *model = read_cached(folder, commit, "config.json");
@@ -336,6 +339,8 @@ static bool has_settings(const char *folder, const char *commit) {
            is_settled(folder, commit, "tokenizer_config.json") &&
            (json_member(text, "chat_template") ||
             is_settled(folder, commit, "chat_template.jinja")) &&
+           (!json_member(model, "vision_config") ||
+            is_settled(folder, commit, IMAGE_PROCESSOR_FILE)) &&
            (strcmp(method, "modelopt") != 0 || is_settled(folder, commit, "hf_quant_config.json"));
 }
 

@@ -9,6 +9,7 @@
 #include "engine/shares.h"
 #include "engine/sizes.h"
 #include "model/device.h"
+#include "model/tower_files.h"
 #include "model/traffic.h"
 
 enum { LABEL_BYTES = 48, LIST_WIDTH = 56, MAX_LISTED = 24 };
@@ -64,6 +65,19 @@ static void write_label(const StoredMatrix *source, const Weight *weight, char *
         snprintf(label, LABEL_BYTES, "%s%s%s", held, widths, weight->order_at ? " act-order" : "");
 }
 
+/* For a tower, which has too many matrices to name. */
+static void add_label(LayerSummary *summary, const Recipe *recipe) {
+    char label[LABEL_BYTES];
+    write_label(recipe->sources, &recipe->weight, label);
+    for (int i = 0; i < summary->count; i++)
+        if (strcmp(summary->matrices[i].label, label) == 0)
+            return;
+    if (summary->count == MAX_LISTED)
+        return;
+    snprintf(summary->matrices[summary->count].name, sizeof summary->matrices->name, "matrices");
+    memcpy(summary->matrices[summary->count++].label, label, sizeof label);
+}
+
 static void summarise(const Checkpoint *checkpoint, LayerSummary *layers) {
     const ModelPlan *plan = &checkpoint->plan;
     const Recipe *end = checkpoint->recipes + checkpoint->recipe_count;
@@ -71,7 +85,11 @@ static void summarise(const Checkpoint *checkpoint, LayerSummary *layers) {
         LayerSummary *layer = &layers[recipe->layer];
         uint64_t next = recipe + 1 < end ? recipe[1].weight.offset : plan->weight_bytes;
         layer->bytes += (double)(next - recipe->weight.offset);
-        for (int i = 0; recipe_is_matrix(recipe) && i < recipe->source_count; i++, layer->count++) {
+        if (recipe->layer == IN_TOWER && recipe_is_matrix(recipe))
+            add_label(layer, recipe);
+        for (int i = 0;
+             recipe->layer != IN_TOWER && recipe_is_matrix(recipe) && i < recipe->source_count;
+             i++, layer->count++) {
             REQUIRE(layer->count < MAX_LISTED);
             shorten(recipe->uses[i], recipe->names[i], layer->matrices[layer->count].name,
                     sizeof layer->matrices->name);
@@ -146,7 +164,7 @@ static void print_alike(const ModelConfig *config, LayerSummary *layers, int fir
 
 static void print_layers(const Checkpoint *checkpoint) {
     const ModelConfig *config = &checkpoint->plan.config;
-    LayerSummary *all = xcalloc(config->layers + 2, sizeof *all), *layers = all - NO_LAYER;
+    LayerSummary *all = xcalloc(config->layers + 3, sizeof *all), *layers = all - IN_TOWER;
     summarise(checkpoint, layers);
     print_group(!checkpoint->plan.head.rows ? "embedding"
                 : config->tied_embeddings && checkpoint->plan.head.rows > 1
@@ -158,6 +176,8 @@ static void print_layers(const Checkpoint *checkpoint) {
             print_alike(config, layers, i);
     if (plan_has_mtp(&checkpoint->plan))
         print_group("MTP head", layers[config->layers].bytes, &layers[config->layers]);
+    if (plan_has_tower(&checkpoint->plan))
+        print_group("vision tower", layers[IN_TOWER].bytes, &layers[IN_TOWER]);
     free(all);
 }
 
@@ -182,6 +202,15 @@ static void print_pipeline(const ModelConfig *config) {
         puts("It reranks, by a classifier");
 }
 
+static void print_vision(const Checkpoint *checkpoint) {
+    const TowerConfig *tower = &checkpoint->plan.tower.config;
+    if (tower->layers)
+        printf("It takes images of up to %d tokens, through a vision tower of %d layers\n",
+               tower->processor.max_tokens, tower->layers);
+    else if (checkpoint->no_images.text[0])
+        printf("It takes no images: %s\n", checkpoint->no_images.text);
+}
+
 static void print_model(const char *path, const Checkpoint *checkpoint) {
     const ModelPlan *plan = &checkpoint->plan;
     terminal_write(stdout, path, strlen(path));
@@ -192,6 +221,7 @@ static void print_model(const char *path, const Checkpoint *checkpoint) {
         print_active(plan);
     if (config_pools(&plan->config))
         print_pipeline(&plan->config);
+    print_vision(checkpoint);
     putchar('\n');
 }
 
@@ -235,7 +265,9 @@ static bool inspect(Options *options, Error *error) {
     Checkpoint *checkpoint =
         model->backend ? checkpoint_open(path, model->backend, options, error) : NULL;
     size_t free_bytes = checkpoint ? model->backend->free_bytes(model->backend) : 0;
-    bool ok = checkpoint && budget_settle(model, checkpoint, options, free_bytes, error);
+    bool ok = checkpoint &&
+              checkpoint_add_tower(checkpoint, path, model->backend, options, error) &&
+              budget_settle(model, checkpoint, options, free_bytes, error);
     if (ok) {
         print_model(path, checkpoint);
         print_layers(checkpoint);
