@@ -60,7 +60,7 @@ CONTROLS = [
     *["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"],
     *[f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)],
 ]
-CONTROLS += [f"<spare_{i}>" for i in range(VOCAB - 256 - len(CONTROLS))]
+CONTROLS += [f"<spare_{i}>" for i in range(VOCAB - 257 - len(CONTROLS))]
 
 TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role + '\\n' }}"
@@ -73,7 +73,7 @@ TEMPLATE = (
 
 
 def id_of(control):
-    return 256 + CONTROLS.index(control)
+    return 257 + CONTROLS.index(control)
 
 
 def affine(module, rows, *columns):
@@ -125,7 +125,8 @@ def tower_tensors(kind):
 def config_of(kind):
     text = small_models.config_of("llama" if kind == SMOLVLM else f"{kind}_text")
     text["max_position_embeddings"] = 4096
-    del text["architectures"]
+    if kind != SMOLVLM:
+        del text["architectures"]
     config = {"model_type": kind, "text_config": text, "tie_word_embeddings": False}
     if kind == SMOLVLM:
         return config | {
@@ -143,8 +144,8 @@ def config_of(kind):
 
 
 def save_text_files(folder, kind):
-    vocabulary = {token: i for i, token in enumerate(small_gguf.byte_level_tokens()[:256])}
-    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokens = [*small_gguf.byte_level_tokens()[:256], "~~"]  # GGUF needs a merge
+    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, [("~", "~")]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(CONTROLS)

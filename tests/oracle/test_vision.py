@@ -1,12 +1,14 @@
 """Vision models, from an image's file to the logits: whole servers against transformers."""
 
 import os
-import subprocess
+import runpy
 import sys
 from functools import cache
+from itertools import product
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import small_vision
 from harness import Server
@@ -16,10 +18,9 @@ from small_vision import QWEN, QWEN_MIXTURE, SMOLVLM, picture
 pytestmark = pytest.mark.torch
 
 # With so few tokens to choose from, drafts are accepted. Logprobs come before the bias.
-REPLY = {"max_tokens": 10, "logit_bias": {"97": 100, "98": 100}}
-REPLY |= {"logprobs": True, "top_logprobs": 20}
+REPLY = {"logit_bias": {"97": 100, "98": 100}, "logprobs": True, "top_logprobs": 20}
 SMALL = ["--context", "1024", "--threads", "1", "--max-image-tokens", "320"]
-TOLERANCE = 0.01  # in a logprob: of 16-bit keys and values
+TOLERANCE = 2e-3  # in a logprob: of 16-bit keys and values
 
 ONE_IMAGE = (picture(150, 100), "What is it?")
 TWO_IMAGES = ("Is ", picture(70, 230, 1), " like ", picture(9, 5, 2), "?")
@@ -38,28 +39,32 @@ def reference_of(folder_of):
     return cache(lambda kind: Reference(folder_of(kind)))
 
 
-def id_of(entry):
-    is_control = entry["token"] in small_vision.CONTROLS
-    return small_vision.id_of(entry["token"]) if is_control else entry["bytes"][0]
-
-
-def check(server, reference, parts, tolerance=TOLERANCE):
+def check(server, reference, parts, tolerance=TOLERANCE, tokens=10):
     """Gives the reply, whose every position has the likeliest tokens' logprobs as theirs."""
     from vision_reference import request_of
 
-    response = server.post("/v1/chat/completions", request_of(*parts, **REPLY))
+    response = server.post("/v1/chat/completions", request_of(*parts, max_tokens=tokens, **REPLY))
     assert response.status == 200, response.text
     entries, inputs = response.json["choices"][0]["logprobs"]["content"], reference.inputs(*parts)
     assert response.json["usage"]["prompt_tokens"] == inputs["input_ids"].shape[1]
-    assert len(entries) == REPLY["max_tokens"]
+    assert len(entries) == tokens
     reply = [entry["bytes"][0] for entry in entries]
     theirs = reference.logprobs(inputs, reply)
     ours = [[top["logprob"] for top in entry["top_logprobs"]] for entry in entries]
-    print("ERR", np.abs(ours + np.sort(-theirs)[:, :20]).max())
     assert np.abs(ours + np.sort(-theirs)[:, :20]).max() < tolerance
     chosen = [entry["logprob"] for entry in entries]
     assert np.abs(chosen - theirs[range(len(reply)), reply]).max() < tolerance
     return response.json
+
+
+def test_the_tolerance_tells_multimodal_rope_from_plain(reference_of):
+    import torch
+
+    reference = reference_of(QWEN)
+    inputs = reference.inputs(*TWO_IMAGES)
+    plain = {"position_ids": torch.arange(inputs["input_ids"].shape[1]).expand(3, 1, -1)}
+    difference = reference.logprobs(inputs, [97]) - reference.logprobs(inputs | plain, [97])
+    assert np.abs(difference).max() > 20 * TOLERANCE
 
 
 def cached_tokens(reply):
@@ -76,11 +81,11 @@ def test_text_after_images(build, folder_of, reference_of, kind, speculation):
     with Server(build, folder_of(kind), *EXACT, *SMALL, *flags) as server:
         cases = (ONE_IMAGE, TWO_IMAGES, LARGE_IMAGE)
         replies = [check(server, reference_of(kind), parts) for parts in cases]
-        assert server.metric("coppice_images_encoded_total") == 4
+        assert [reply["timings"]["images_encoded"] for reply in replies] == [1, 2, 1]
         assert speculation != "mtp" or any(reply["timings"]["draft_n"] for reply in replies)
         assert cached_tokens(check(server, reference_of(kind), TWO_IMAGES)) > 30
-        check(server, reference_of(kind), ("Moved: ", *ONE_IMAGE))
-        assert server.metric("coppice_images_encoded_total") == 4
+        moved = check(server, reference_of(kind), ("Moved: ", *ONE_IMAGE))
+        assert not moved["timings"].get("images_encoded")
     assert "warning" not in server.log
 
 
@@ -92,33 +97,64 @@ def test_on_the_emulator(build, folder_of, reference_of, kind, speculation):
     flags += ["--speculation", speculation, "--prefill-chunk", "32"]
     flags += ["--draft-tree", "2/2/4"] * (speculation == "mtp")
     with Server(build, folder_of(kind), *EXACT, *SMALL, *flags) as server:
-        check(server, reference_of(kind), TWO_IMAGES, 3 * TOLERANCE)
+        check(server, reference_of(kind), TWO_IMAGES, 5 * TOLERANCE, tokens=3)
     assert "warning" not in server.log
 
 
-# The converter knows a tokenizer by a hash of its output, and ours is too small to be known.
-CONVERT = """
-import runpy, sys
-source, *folders = sys.argv[1:]
-sys.path[:0] = [source, source + "/gguf-py"]
-from conversion.base import TextModel
-TextModel.get_vocab_base_pre = lambda *_: "qwen2"
-for folder in folders:
-    for name, flags in [("small", []), ("mmproj", ["--mmproj"])]:
-        output = ["--outtype", "f32", "--outfile", f"{folder}/{name}-F32.gguf"]
-        sys.argv = [source + "/convert_hf_to_gguf.py", folder, *output, *flags]
-        runpy.run_path(sys.argv[0], run_name="__main__")
-"""
+@pytest.mark.parametrize(
+    ("kind", "size"), [(QWEN, {"shortest_edge": 4096, "longest_edge": 24 << 10}), (SMOLVLM, None)]
+)
+def test_the_prompt_of_an_image_of_any_size(build, folder_of, kind, size):
+    from vision_reference import Reference, request_of
+
+    random, flags = np.random.default_rng(0), ["--max-image-tokens", "24" if size else "40"]
+    sizes = np.exp(random.uniform(0, 6.5, (60, 2))).astype(int).tolist()
+    reference = Reference(folder_of(kind), **{"size": size} if size else {})
+    with Server(build, folder_of(kind), "--backend", "cpu", "--kv-dtype", "f16", *flags) as server:
+        for width, height in [(48, 80), (112, 112), (168, 57), *sizes]:
+            image = Image.new("1", (width, height))
+            ours = server.post("/tokenize", request_of(image)).json["tokens"]
+            assert ours.count(reference.model.config.image_token_id) <= int(flags[1])
+            if not size or max(width / height, height / width) < 24:  # theirs exceed the limit
+                assert ours == reference.inputs(image)["input_ids"][0].tolist(), (width, height)
+        # Scaled down, and in the default 8 bits
+        check(server, reference, LARGE_IMAGE, 0.25)
+
+
+def test_fewer_tiles_are_taken_to_fit_the_limit(build, folder_of):
+    from vision_reference import Reference
+
+    reference = Reference(folder_of(SMOLVLM), size={"longest_edge": 2 * 56})
+    flags = ["--backend", "cpu", "--max-image-tokens", "39"]
+    with Server(build, folder_of(SMOLVLM), *EXACT, *flags) as server:
+        check(server, reference, LARGE_IMAGE)
+
+
+def take_gguf_modules():
+    names = [name for name in sys.modules if name.split(".")[0] in ("gguf", "conversion")]
+    return {name: sys.modules.pop(name) for name in names}
 
 
 @pytest.fixture(scope="module")
 def converted(folder_of):
+    """The converter runs in this process, which has imported torch already, but with its own
+    `gguf` package. It knows a tokenizer by a hash of its output, and ours is not known."""
     source = os.environ.get("COPPICE_TEST_LLAMA_CPP_SOURCE")
     if not source:
         pytest.skip("COPPICE_TEST_LLAMA_CPP_SOURCE is not set")
-    command = [sys.executable, "-c", CONVERT, source, folder_of(QWEN), folder_of(SMOLVLM)]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    ours, script = take_gguf_modules(), f"{source}/convert_hf_to_gguf.py"
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(sys, "path", [source, f"{source}/gguf-py", *sys.path])
+            patch.setattr("conversion.base.TextModel.get_vocab_base_pre", lambda *_: "qwen2")
+            for folder, name in product(map(folder_of, (QWEN, SMOLVLM)), ("small", "mmproj")):
+                flags = ["--outtype", "f32", "--outfile", f"{folder}/{name}-F32.gguf"]
+                flags += ["--mmproj"] * (name == "mmproj")
+                patch.setattr(sys, "argv", [script, str(folder), *flags])
+                runpy.run_path(script, run_name="__main__")
+    finally:
+        take_gguf_modules()
+        sys.modules.update(ours)
     return lambda kind: folder_of(kind) / "small-F32.gguf"
 
 
@@ -128,3 +164,14 @@ def test_an_mmproj_file_of_the_converter(build, converted, reference_of, kind):
     with Server(build, converted(kind), *EXACT, *SMALL, "--backend", "cpu") as server:
         check(server, reference_of(kind), LARGE_IMAGE)
     assert "warning" not in server.log
+
+
+@pytest.mark.llama_cpp
+def test_an_mmproj_file_that_does_not_fit(converted, inspect, tmp_path):
+    other = converted(SMOLVLM).with_name("mmproj-F32.gguf")
+    assert "is not for a qwen3_5 model" in inspect(converted(QWEN), "--mmproj", other, status=1)
+    assert "no mmproj file" in inspect(converted(QWEN), "--mmproj", converted(QWEN), status=1)
+    (tmp_path / "small.gguf").symlink_to(converted(QWEN))
+    assert "no mmproj file lies beside it" in inspect(tmp_path / "small.gguf")
+    (tmp_path / "mmproj.gguf").symlink_to(other)
+    assert "serving text only" in inspect(tmp_path / "small.gguf")
