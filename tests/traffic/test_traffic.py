@@ -86,7 +86,7 @@ def test_the_census(build, board, model, weights):
     layers = 64 if model == "27b" else 32
     launches, least, moved, _ = census["prefill"]
     assert 4 * layers < launches <= 1200
-    assert 0.85 * least <= moved <= 1.5 * least  # it needs no head
+    assert 0.75 * least <= moved <= 1.5 * least  # it needs no head, which may be a fifth
     launches, least, moved, _ = census["verify"]
     assert 4 * layers < launches <= 500 * layers / 64
     assert 0.99 * least <= moved <= least
