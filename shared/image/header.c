@@ -159,7 +159,7 @@ bool image_read_header(const void *data, size_t bytes, ImageHeader *header, Erro
     if (bytes > MAX_IMAGE_BYTES)
         return error_set(error, "the file is larger than %d MiB", MAX_IMAGE_BYTES >> 20);
     Bytes file = {data, bytes};
-    Findings found = {0};
+    Findings found = {.exif = after(file, bytes), .xmp = after(file, bytes)}; /* both empty */
     ImageFormat format;
     if (HAS(file, 0, "\xFF\xD8\xFF"))
         format = IMAGE_JPEG, walk_jpeg(file, &found);
