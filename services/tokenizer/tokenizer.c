@@ -236,7 +236,9 @@ static bool encode_chat(Tokenizer *tokenizer, Encode asked, Text payload, Prompt
     ChatImages *images = NULL;
     ImageProcessor processor;
     if (given.count) {
-        REQUIRE(given.count <= MAX_IMAGES && asked.image_processor.size == sizeof processor);
+        REQUIRE(given.count <= MAX_IMAGES);
+        if (asked.image_processor.size != sizeof processor) /* the cache was restarted otherwise */
+            return error_set(error, "the model no longer takes images");
         memcpy(&processor, asked.image_processor.bytes, sizeof processor);
         images = arena_zeroed(&tokenizer->request, 1, sizeof *images);
         images->given = given;

@@ -183,8 +183,13 @@ static bool check_running(const Api *api, Fault *fault) {
 }
 
 static bool reserve_memory(Listener *listener) {
+    const RequestImages *images = &listener->request.images;
+    size_t files = 0;
+    for (int i = 0; i < images->count; i++)
+        files += images->files[i].bytes.length;
+    size_t text = listener->body->text.length - MIN(files / 3 * 4, listener->body->text.length);
     /* The text is in the prompt, and again in a message or in a response that repeats it. */
-    size_t bytes = 2 * listener->body->text.length + json_memory(listener->request.tools) +
+    size_t bytes = files + 2 * text + json_memory(listener->request.tools) +
                    json_memory(listener->request.constraint) + listener->request.inputs.bytes;
     if (bytes > LARGE_REQUEST_BUDGET)
         return fault_set(
