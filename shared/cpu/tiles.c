@@ -215,11 +215,6 @@ static float read_weight(Format format, void *tile, int lane, int column) {
         return e2m1_to_float(code) * e4m3_to_float(block->scales[lane][i / 16]) *
                ((float *)tile)[lane];
     }
-    case FORMAT_Q8: {
-        const Q8Block *block = (Q8Block *)tile + b;
-        int code = block->codes[i / 4][lane][i % 4] - Q8_BIAS;
-        return (float)code * f16_to_float(block->scales[lane]);
-    }
     case FORMAT_FP8:
         return e4m3_to_float(fp8_codes(tile)[at]) * ((float *)tile)[lane];
     case FORMAT_FP8_BLOCK: {
@@ -233,6 +228,17 @@ static float read_weight(Format format, void *tile, int lane, int column) {
         return bf16_to_float(((uint16_t *)tile)[at]);
     default:
         return ((float *)tile)[at];
+    }
+}
+
+static void read_q8(const Q8Block *block, int lane, int columns, float *restrict out) {
+    for (int at = 0; at < columns; at += BLOCK_COLUMNS, block++) {
+        uint8_t codes[BLOCK_COLUMNS];
+        for (size_t j = 0; j < BLOCK_COLUMNS / 4; j++)
+            memcpy(codes + 4 * j, block->codes[j][lane], 4);
+        float scale = f16_to_float(block->scales[lane]);
+        for (int i = 0; i < BLOCK_COLUMNS; i++)
+            out[at + i] = (float)(codes[i] - Q8_BIAS) * scale;
     }
 }
 
@@ -272,6 +278,8 @@ static void embed_row(void *context, int row, int thread) {
     float *out = op->output + (size_t)row * columns;
     if (format_is_blocks(op->table.format))
         read_blocks(op->table.format, tile, token % TILE_ROWS, columns, out);
+    else if (op->table.format == FORMAT_Q8)
+        read_q8(tile, token % TILE_ROWS, columns, out);
     else
         for (int i = 0; i < columns; i++)
             out[i] = read_weight(op->table.format, tile, token % TILE_ROWS, i);

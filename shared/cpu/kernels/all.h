@@ -23,7 +23,7 @@
  *
  * x86 without VNNI also has its own Q8 (x86_pairs.h) and Q4_K to Q6_K (x86_k_quants.h), over
  * shuffle_bytes(x, indices), which is PSHUFB. A set that multiplies shorts faster than floats has
- * more: see attention.h. */
+ * more: see attention.h. One with registers for two tiles at once defines HAS_TILE_PAIRS. */
 #pragma once
 
 #include "cpu/kernels/attention.h"
