@@ -72,6 +72,7 @@ void job_encode(ChoiceJob *job) {
 void job_acquire(ChoiceJob *job, uint64_t number) {
     job->number = number;
     job->checks = 0;
+    job->is_preempted = false;
     job->is_alone = job->is_suspect;
     job->capacity = job->wanted = MIN(
         job->max_ids, (int)job->ids.count + (job->is_alone ? TRIAL_TOKENS : LEASE_REPLY_TOKENS));

@@ -30,6 +30,7 @@ struct ChoiceJob {
     uint64_t cache;  /* the one that was asked for the lease; 0 when there is none to release */
     Lease lease;
     bool is_cancelled; /* its peer has been sent Cancel */
+    bool is_preempted; /* it must give this lease back, even if the Cancel comes too late */
     int checks;        /* of the scheduler, since it asked for the lease */
 
     int faults;      /* of services that were working on its request alone */

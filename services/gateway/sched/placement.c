@@ -86,7 +86,8 @@ static void displace_job(Scheduler *scheduler, ChoiceJob *job) {
 }
 
 void preempt_job(Scheduler *scheduler, ChoiceJob *job) {
-    scheduler->peers->preemptions += !job->is_cancelled;
+    scheduler->peers->preemptions += !job->is_preempted;
+    job->is_preempted = true;
     displace_job(scheduler, job);
 }
 

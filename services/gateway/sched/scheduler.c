@@ -131,7 +131,8 @@ static void on_prefill_done(Scheduler *scheduler, ChoiceJob *job, const PrefillD
     job->answer->usage.prompt_device_ms += done->device_ms;
     job->answer->usage.images_encoded += done->images_encoded;
     job->answer->usage.image_ms += done->encode_ms;
-    if (job->is_paused || job->stopping || done->computed < (int)job->ids.count) {
+    if (job->is_paused || job->is_preempted || job->stopping ||
+        done->computed < (int)job->ids.count) {
         job_release(job, done->computed, done->slot_is_current); /* kept for a retry */
         finish_or_go_on(scheduler, job);
         return;

@@ -85,6 +85,18 @@ TEST_EACH(a_lease_that_the_cache_reclaims_is_given_back_and_asked_for_again, 2) 
     ck_assert_uint_eq(EXPECT(CACHE, acquire)->envelope.acquire.rank, rank_of(0, _i ? 1 : 4));
 }
 
+TEST(a_lease_is_given_back_though_its_prefill_ends_before_the_cancel_comes) {
+    start();
+    submit_as(client, 0);
+    const Sent *job = reach_prefill(PREFILL, 0);
+    deliver(CACHE,
+            &(Envelope){.request = job->envelope.request, .which_body = Envelope_reclaim_tag});
+    EXPECT(PREFILL, cancel);
+    ANSWER(job, prefill_done, .computed = 20, .slot_is_current = true);
+    expect_release(job, 20, true);
+    reach_decode(DECODE, 19);
+}
+
 TEST(a_full_queue_has_a_reserve_for_more_urgent_requests) {
     start();
     for (int i = 0; i < MAX_REQUESTS; i++)
