@@ -290,6 +290,29 @@ static void add_base64(Buffer *out, const uint8_t *bytes, size_t count) {
     }
 }
 
+/* With a comma, and the nine digits that read back as the same float. printf() would take a tenth
+ * as long as a small encoder does. */
+static void add_number(Buffer *out, float value) {
+    double size = fabs(value), scale = 10;
+    if (!(size >= 1e-4 && size < 1e7)) {
+        buffer_printf(out, "%.9g,", value);
+        return;
+    }
+    int places = 1;
+    for (; size * scale < 1e8; places++)
+        scale *= 10;
+    char text[DIGITS_BYTES], *end = text + sizeof text, *at = end;
+    *--at = ',';
+    for (long digits = lround(size * scale); digits || places >= 0; digits /= 10) {
+        *--at = (char)('0' + digits % 10);
+        if (--places == 0)
+            *--at = '.';
+    }
+    if (value < 0)
+        *--at = '-';
+    buffer_add(out, at, (size_t)(end - at));
+}
+
 /* The leading dimensions of a vector of length 1 are scaled to that again. */
 static void shorten(const Results *results, float *vector) {
     if (results->dimensions == results->width || !results->normalized)
@@ -311,7 +334,7 @@ static void write_embeddings(const Results *results, Buffer *out) {
         if (results->base64)
             add_base64(out, (const uint8_t *)vector, (size_t)results->dimensions * sizeof *vector);
         for (int i = 0; i < results->dimensions && !results->base64; i++)
-            buffer_printf(out, "%.9g,", vector[i]);
+            add_number(out, vector[i]);
         json_printf(out, results->base64 ? "\"}," : "]},");
     }
     json_printf(out, "],");

@@ -1,3 +1,6 @@
+#include <math.h>
+
+#include "base/random.h"
 #include "dialects.h"
 
 enum { FIRST = 98, LAST = 99 }; /* the special tokens */
@@ -27,7 +30,7 @@ TEST(vectors_are_written_as_numbers_or_base64_and_shortened_to_a_length_of_one) 
     ck_assert(embed("'input': ['a', ''], 'priority': -3"));
     ck_assert_int_eq(trial.request.priority, -3);
     assert_contains(answer_with(values, 6),
-                    "'index':0,'embedding':[0.100000001,-2,3.00000003e-09]}");
+                    "'index':0,'embedding':[0.100000001,-2.00000000,3.00000003e-09]}");
     assert_contains(trial.out.data, "'usage':{'prompt_tokens':7,'total_tokens':7}");
     ck_assert(embed("'input': 'a', 'dimensions': 2"));
     assert_contains(answer_with(values + 3, 3), "[0.600000024,0.800000012]");
@@ -38,6 +41,21 @@ TEST(vectors_are_written_as_numbers_or_base64_and_shortened_to_a_length_of_one) 
         ck_assert(read_as(TASK_EMBED, embeddings_read, body));
         assert_contains(answer_with(values + 3, 3), texts[dimensions - 1]);
     }
+}
+
+TEST(a_number_of_any_size_reads_back_as_the_same_float) {
+    enum { COUNT = 20000 };
+    static float values[COUNT] = {0, -1e-4f, -1.00000005e-4f, 0.99999994f, 1, -9999999, 1e7f};
+    Random random = {.seed = 1};
+    for (int i = 7; i < COUNT; i++)
+        values[i] =
+            ldexpf(random_below(&random, 1 << 25) - (1 << 24), random_below(&random, 60) - 50);
+    ck_assert(embed("'input': 'a'"));
+    trial_model.width = COUNT;
+    ck_assert(trial_read(&pooling_dialect, embeddings_read, "{'input': 'a'}"));
+    char *at = strstr(answer_with(values, COUNT), "'embedding':[") + strlen("'embedding':");
+    for (int i = 0; i < COUNT; i++)
+        ck_assert_float_eq(strtof(at + 1, &at), values[i]);
 }
 
 static const struct {
