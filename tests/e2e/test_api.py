@@ -55,6 +55,13 @@ def test_control_tokens_are_parsed_in_raw_text_only(server):
     assert server.post("/tokenize", {"messages": messages}).json["tokens"].count(END_OF_TURN) == 1
 
 
+def test_detokenize_undoes_tokenize(server):
+    for text in ("", ' é"\0😀<|im_end|>'):
+        tokens = server.post("/tokenize", {"content": text}).json
+        assert server.post("/detokenize", tokens).json == {"content": text}
+    assert server.post("/detokenize", {"tokens": [0xC3, 97]}).json == {"content": "\ufffda"}
+
+
 def test_content_parts_make_the_same_prompt_as_their_text(server):
     def tokens(content):
         messages = [{"role": role, "content": content} for role in ("system", "user", "assistant")]
@@ -171,6 +178,8 @@ MISTAKES = {
     "unsupported": ("POST", CHAT, {"messages": HELLO, "echo": True}, 400, "'echo' is not"),
     "bad id": ("POST", "/v1/completions", {"prompt": [1, 10**6]}, 400, "'prompt[1]'"),
     "no prompt": ("POST", "/v1/completions", {"prompt": ""}, 400, "empty"),
+    "no tokens": ("POST", "/detokenize", {}, 400, "'tokens'"),
+    "unknown token": ("POST", "/detokenize", {"tokens": [1, 10**6]}, 400, "tokens[1]"),
     "no text": ("POST", "/tokenize", {}, 400, "'content' or 'messages'"),
     "route": ("GET", "/v1/nothing", None, 404, "/v1/nothing"),
     "method": ("GET", CHAT, None, 405, "only POST"),

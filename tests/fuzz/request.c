@@ -16,7 +16,7 @@ static const struct {
     {&openai_dialect, openai_read_chat},        {&openai_dialect, openai_read_completion},
     {&openai_dialect, openai_read_tokenize},    {&responses_dialect, responses_read},
     {&responses_dialect, responses_read_count}, {&anthropic_dialect, anthropic_read_message},
-    {&anthropic_dialect, anthropic_read_count},
+    {&anthropic_dialect, anthropic_read_count}, {&openai_dialect, openai_read_detokenize},
 };
 
 static void require_json(Span text) {
@@ -90,11 +90,14 @@ static void answer(const Request *request, Response *response, Buffer *out) {
 
 static void serve(const Dialect *dialect, RequestReader *read, Span text) {
     CallFormat format = text.length % 2 ? CALL_FORMAT_XML : CALL_FORMAT_JSON;
+    static const uint32_t empty_tokens[2 * VOCAB_LIMIT];
     Capabilities model = {256,
                           VOCAB_LIMIT,
                           true,
                           &(Sampling){0},
                           .call_format = format,
+                          .vocabulary = &(VocabularyInfo){VOCAB_LIMIT},
+                          .token_table = empty_tokens,
                           .takes_images = text.length % 3};
     Request request = {0};
     Response response = {.dialect = dialect, .model = "m"};

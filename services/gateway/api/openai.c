@@ -153,6 +153,29 @@ void openai_read_tokenize(Reading *reading) {
     }
 }
 
+/* Special tokens are spelled out, and the bytes of a broken character become U+FFFD. */
+void openai_read_detokenize(Reading *reading) {
+    enum { MAX_DETOKENIZED_BYTES = 8 << 20 };
+    const VocabularyInfo *info = reading->model->vocabulary;
+    const uint32_t *offsets = reading->model->token_table;
+    const char *spellings = (const char *)(offsets + info->count + 1) + info->count;
+    Field tokens = field_member(reading->body, "tokens");
+    AUTO(buffer_free) Buffer bytes = {0};
+    field_require(tokens, json_type_array);
+    for (Field token = {0}; field_next(tokens, &token);) {
+        int64_t id = field_integer(token, 0, info->count - 1);
+        buffer_add(&bytes, spellings + offsets[id], offsets[id + 1] - offsets[id]);
+        if (bytes.length > MAX_DETOKENIZED_BYTES)
+            field_invalid(tokens, "may stand for at most %d MiB of text",
+                          MAX_DETOKENIZED_BYTES >> 20);
+    }
+    size_t skipped = info->drops_first_space && *buffer_text(&bytes) == ' ';
+    json_printf(&reading->response->ready, "{'content':'%.*s'}", (int)(bytes.length - skipped),
+                buffer_text(&bytes) + skipped);
+    reading->request->kind = PROMPT_IDS;
+    reading->request->encode_only = true;
+}
+
 /* Writing logprobs */
 
 /* JSON has no infinity; this floor is OpenAI's. */

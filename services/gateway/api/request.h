@@ -96,6 +96,7 @@ typedef struct {
     int width;                  /* these two as in ModelInfo */
     bool normalized;
     const VocabularyInfo *vocabulary;
+    const uint32_t *token_table; /* its payload */
     bool takes_images;
     char no_images[pb_membersize(ModelInfo, no_images)]; /* as in ModelInfo */
 } Capabilities;

@@ -89,7 +89,10 @@ static void add_piece(ReplyEvent event, const Piece *piece, Buffer *out) {
 void response_write(Response *response, const Event *event, Buffer *out) {
     const Dialect *dialect = response->dialect;
     if (event->kind == EVENT_ENCODED) {
-        dialect->write_ids(event->ids, out);
+        if (response->ready.length)
+            buffer_add(out, response->ready.data, response->ready.length);
+        else
+            dialect->write_ids(event->ids, out);
         return;
     }
     if (event->kind == EVENT_POOLED) {
@@ -132,5 +135,6 @@ void response_free(Response *response) {
     }
     free(response->choices);
     free(response->asked_model);
+    buffer_free(&response->ready);
     *response = (Response){.dialect = response->dialect};
 }

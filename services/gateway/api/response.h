@@ -51,7 +51,8 @@ typedef struct {
     bool usage_apart;  /* stream_options.include_usage */
     Choice *choices;
     int choice_count;
-    void *state; /* the dialect's own, or NULL */
+    Buffer ready; /* the whole body, if the reader could make it; the request is `encode_only` */
+    void *state;  /* the dialect's own, or NULL */
 } Response;
 
 /* A route's reader of bodies, which reports its faults through their fields. Readers run on several
@@ -112,7 +113,8 @@ void response_free(Response *response);
 /* The dialects, and the reader of each route. Responses is served without stored state. */
 
 extern const Dialect openai_dialect, responses_dialect, anthropic_dialect, pooling_dialect;
-RequestReader openai_read_chat, openai_read_completion, openai_read_tokenize;
+RequestReader openai_read_chat, openai_read_completion, openai_read_tokenize,
+    openai_read_detokenize;
 RequestReader responses_read, responses_read_count;
 RequestReader anthropic_read_message, anthropic_read_count;
 RequestReader embeddings_read, rerank_read;

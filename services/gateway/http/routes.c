@@ -145,6 +145,7 @@ static const Route routes[] = {
     {"POST", "/v2/rerank", &pooling_dialect, .read = rerank_read, RERANKERS},
     {"POST", "/rerank", &pooling_dialect, .read = rerank_read, RERANKERS},
     {"POST", "/tokenize", &openai_dialect, .read = openai_read_tokenize, ALL_MODELS},
+    {"POST", "/detokenize", &openai_dialect, .read = openai_read_detokenize, ALL_MODELS},
     {"GET", "/v1/models", &openai_dialect, .serve = serve_models},
     {"GET", "/health", &openai_dialect, .serve = serve_health, .needs_no_key = true},
     {"GET", "/metrics", &openai_dialect, .serve = serve_metrics},

@@ -389,7 +389,8 @@ Capabilities peers_capabilities(const Peers *peers) {
                           .call_format = info->call_format,
                           .width = peers->model.width,
                           .normalized = peers->model.normalized,
-                          .vocabulary = info};
+                          .vocabulary = info,
+                          .token_table = peers_vocabulary(peers)->offsets};
     memcpy(model.no_images, peers->model.no_images, sizeof model.no_images);
     return model;
 }
