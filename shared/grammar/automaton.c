@@ -38,6 +38,14 @@ bool dfa_matches(const Dfa *dfa, const char *text, size_t length) {
     return dfa->states[state].accepts;
 }
 
+/* Every state can be reached. */
+bool dfa_is_empty(const Dfa *dfa) {
+    uint32_t state = 0;
+    while (state < dfa->state_count && !dfa->states[state].accepts)
+        state++;
+    return state == dfa->state_count;
+}
+
 /* For making one: add each state in turn, and then its edges in order. */
 typedef struct {
     Buffer states, edges;
@@ -229,18 +237,29 @@ static uint32_t state_of_pending(Subsets *subsets, bool at_start) {
     return pool_add(&subsets->sets, reached->ids, reached->count * sizeof(int32_t)) - 1;
 }
 
+size_t ranges_seek(const CodeRange *ranges, size_t count, uint32_t code_point) {
+    size_t low = 0;
+    while (low < count) {
+        size_t middle = (low + count) / 2;
+        if (ranges[middle].last < code_point)
+            low = middle + 1;
+        else
+            count = middle;
+    }
+    return low;
+}
+
 /* Makes pending where `first` leads. Gives the last code point that is sure to lead there too. */
 static uint32_t follow(Subsets *subsets, uint32_t first) {
     uint32_t last = LAST_CODE_POINT;
     for (size_t i = 0; i < subsets->members.count; i++) {
         const NfaNode *node = node_at(subsets->nfa, subsets->members.ids[i]);
         bool takes = node->kind == MATCH;
-        store_spend(subsets->nfa->store, 1 + node->range_count / 4);
-        for (size_t j = 0; j < node->range_count; j++) {
-            CodeRange range = node->ranges[j];
-            takes |= range.first <= first && first <= range.last;
-            if (first <= range.last)
-                last = MIN(last, first < range.first ? range.first - 1 : range.last);
+        store_spend(subsets->nfa->store, 1);
+        size_t at = ranges_seek(node->ranges, node->range_count, first);
+        if (at < node->range_count) {
+            takes = node->ranges[at].first <= first;
+            last = MIN(last, takes ? node->ranges[at].last : node->ranges[at].first - 1);
         }
         if (takes)
             ids_push(&subsets->pending, (int32_t)node->next);

@@ -26,6 +26,7 @@ extern const Dfa dfa_anything;
 
 const DfaEdge *dfa_edge(const Dfa *dfa, uint32_t state, uint32_t code_point);
 bool dfa_matches(const Dfa *dfa, const char *text, size_t length);
+bool dfa_is_empty(const Dfa *dfa);
 
 const Dfa *dfa_both(Store *store, const Dfa *a, const Dfa *b);
 const Dfa *dfa_without(Store *store, const Dfa *a, const Dfa *b);
@@ -39,6 +40,9 @@ typedef struct {
     uint32_t first, last;
 } CodeRange;
 
+/* Of ranges that ascend and don't overlap, the first that reaches the code point; else `count`. */
+size_t ranges_seek(const CodeRange *ranges, size_t count, uint32_t code_point);
+
 typedef enum { EMPTY, SET, WORD, SEQUENCE, CHOICE, REPEAT, START, END, AHEAD, NOT_AHEAD } TermKind;
 
 enum { ENDLESS = -1 };
@@ -47,7 +51,7 @@ typedef struct Term {
     TermKind kind;
     const struct Term *left, *right; /* a repeat or a look-ahead has only the left */
     int least, most;
-    const CodeRange *ranges; /* of a set */
+    const CodeRange *ranges; /* of a set: they ascend and don't overlap */
     size_t range_count;
     const char *word;
 } Term;

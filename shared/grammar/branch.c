@@ -5,48 +5,68 @@
 
 #include "base/memory.h"
 #include "grammar/compiler.h"
-#include "grammar/pattern.h"
+#include "grammar/formats.h"
 #include "grammar/types.h"
 
-static Store *store_of(const Branch *branch) {
-    return &branch->compiler->shapes->store;
-}
-
-static bool any_has(const Branch *branch, const char *keyword) {
+bool branch_has(const Branch *branch, const char *keyword) {
     for (size_t i = 0; i < branch->count; i++)
         if (json_member(branch->schemas[i], keyword))
             return true;
     return false;
 }
 
-static bool says_nothing(json_object *schema) {
-    if (json_object_is_type(schema, json_type_object))
-        return json_object_object_length(schema) == 0;
-    return json_object_is_type(schema, json_type_boolean) && json_object_get_boolean(schema);
-}
-
-/* Any keyword that is neither here nor read below is an annotation. */
+/* Any keyword that is neither here nor read below is an annotation. A lenient compiler has no
+ * negations, since what it takes out of a schema would make the negation narrower. */
 static bool refuse_unenforced(const Branch *branch, unsigned types) {
     static const struct {
         const char *keyword;
         unsigned types; /* that it constrains */
-    } unenforced[] = {{"not", IS_ANYTHING},
-                      {"if", IS_ANYTHING},
-                      {"$dynamicRef", IS_ANYTHING},
-                      {"$recursiveRef", IS_ANYTHING},
-                      {"contains", IS_ARRAY},
-                      {"unevaluatedItems", IS_ARRAY},
-                      {"dependencies", IS_OBJECT},
-                      {"dependentRequired", IS_OBJECT},
-                      {"dependentSchemas", IS_OBJECT},
-                      {"patternProperties", IS_OBJECT},
-                      {"unevaluatedProperties", IS_OBJECT}};
+        bool is_restated;
+    } unenforced[] = {{"not", IS_ANYTHING, true},
+                      {"if", IS_ANYTHING, true},
+                      {"$dynamicRef", IS_ANYTHING, false},
+                      {"$recursiveRef", IS_ANYTHING, false},
+                      {"contains", IS_ARRAY, false},
+                      {"unevaluatedItems", IS_ARRAY, false},
+                      {"dependencies", IS_OBJECT, true},
+                      {"dependentRequired", IS_OBJECT, true},
+                      {"dependentSchemas", IS_OBJECT, true},
+                      {"unevaluatedProperties", IS_OBJECT, false}};
     for (size_t i = 0; i < branch->count; i++)
         for (size_t j = 0; j < COUNT_OF(unenforced); j++)
             if (types & unenforced[j].types &&
+                (branch->compiler->is_lenient || !unenforced[j].is_restated) &&
                 json_member(branch->schemas[i], unenforced[j].keyword))
                 return compiler_refuse(branch->compiler, branch->schemas[i], unenforced[j].keyword,
                                        "can't be enforced");
+    return true;
+}
+
+/* Other types pass `required` and `pattern`, and so fail their negations. */
+static bool narrow_by_not(const Branch *branch, json_object *schema, unsigned *types) {
+    bool has_unknown = false;
+    if (logic_simple_not(schema, "type"))
+        *types &= ~types_named(json_member(schema, "not"), &has_unknown);
+    *types &= logic_simple_not(schema, "required")  ? IS_OBJECT
+              : logic_simple_not(schema, "pattern") ? IS_STRING
+                                                    : IS_ANYTHING;
+    return !has_unknown ||
+           compiler_refuse(branch->compiler, schema, "not", "names no type of JSON");
+}
+
+/* Values can be taken out of a list or of strings, but not of numbers, arrays or objects. */
+static bool refuse_gaps(const Branch *branch, unsigned types, bool is_listed) {
+    for (size_t i = 0; i < branch->count; i++) {
+        json_object *schema = branch->schemas[i], *list = logic_simple_not(schema, "enum");
+        bool has_gap = (list && !json_object_is_type(list, json_type_array)) ||
+                       (logic_simple_not(schema, "type") && (types & IS_NUMBER) == IS_FRACTION);
+        for (size_t j = 0; !is_listed && j < json_count(list); j++)
+            has_gap |= (types_of_value(json_item(list, j)) & types &
+                        ~(IS_STRING | IS_BOOLEAN | IS_NULL)) != 0;
+        store_spend(store_of(branch), json_count(list));
+        if (has_gap)
+            return compiler_refuse(branch->compiler, schema, "not", "can't be enforced");
+    }
     return true;
 }
 
@@ -59,18 +79,20 @@ static bool read_types(const Branch *branch, unsigned *types) {
         unsigned named = type ? types_named(schema, &has_unknown) : IS_ANYTHING;
         if (!named || has_unknown)
             return compiler_refuse(branch->compiler, schema, "type", "names no type of JSON");
-        *types &= says_nothing(json_member(schema, "not")) ? 0 : named;
+        *types &= schema_says_nothing(json_member(schema, "not")) ? 0 : named;
     }
     /* A schema that describes members or items is meant for nothing else. */
-    unsigned meant =
-        (any_has(branch, "properties") ? IS_OBJECT : 0) | (any_has(branch, "items") ? IS_ARRAY : 0);
-    if (meant && *types == IS_ANYTHING && !branch->shape->one_of && !any_has(branch, "enum"))
+    unsigned meant = (branch_has(branch, "properties") ? IS_OBJECT : 0) |
+                     (branch_has(branch, "items") ? IS_ARRAY : 0);
+    if (meant && *types == IS_ANYTHING && !branch->shape->one_of && !branch_has(branch, "enum"))
         *types = meant;
-    return true;
+    bool ok = true;
+    for (size_t i = 0; ok && !branch->compiler->is_lenient && i < branch->count; i++)
+        ok = narrow_by_not(branch, branch->schemas[i], types);
+    return ok;
 }
 
-/* The tightest of each of the two keywords. */
-static bool read_counts(const Branch *branch, const char *minimum, const char *maximum,
+bool branch_read_counts(const Branch *branch, const char *minimum, const char *maximum,
                         uint32_t *least, uint32_t *most) {
     *least = 0;
     *most = UNLIMITED;
@@ -99,11 +121,11 @@ static json_object *first_with(const Branch *branch, const char *keyword) {
     return NULL;
 }
 
-static bool refuse(const Branch *branch, const char *keyword, const char *reason) {
+bool branch_refuse(const Branch *branch, const char *keyword, const char *reason) {
     return compiler_refuse(branch->compiler, first_with(branch, keyword), keyword, reason);
 }
 
-static bool add_form(const Branch *branch, Shape *into, Form *form) {
+bool branch_add_form(const Branch *branch, Shape *into, Form *form) {
     size_t count = 0;
     for (const Form *other = into->forms; other; other = other->next)
         count++;
@@ -139,11 +161,11 @@ static bool add_number(const Branch *branch, Shape *into, bool integer) {
             return compiler_refuse(branch->compiler, schema, "multipleOf",
                                    "must be from 1e-18 to 1e18, with at most 18 decimals");
     }
-    return range_is_empty(&form.range) || add_form(branch, into, &form);
+    return range_is_empty(&form.range) || branch_add_form(branch, into, &form);
 }
 
-static const StringRule *narrowed(Store *store, const StringRule *rule, const char *pattern,
-                                  uint32_t longest) {
+const StringRule *rule_narrowed(Store *store, const StringRule *rule, const char *pattern,
+                                uint32_t longest) {
     return spelling_rule(store, dfa_both(store, rule->dfa, pattern_builtin(store, pattern)),
                          rule->least, longest ? MIN(rule->most, longest) : rule->most);
 }
@@ -156,50 +178,92 @@ static bool narrow_to_format(const Branch *branch, json_object *schema, bool is_
         return true;
     Store *store = store_of(branch);
     const StringRule *given = form->string;
-    form->plausible = narrowed(store, form->plausible,
-                               format->plausible ? format->plausible : format->written, 0);
+    form->plausible = rule_narrowed(store, form->plausible,
+                                    format->plausible ? format->plausible : format->written, 0);
     form->string =
-        is_enum ? form->plausible : narrowed(store, given, format->written, format->longest);
+        is_enum ? form->plausible : rule_narrowed(store, given, format->written, format->longest);
     if (form->string && format->local && !spelling_is_possible(form->string))
-        form->string = narrowed(store, given, format->local, 0);
+        form->string = rule_narrowed(store, given, format->local, 0);
     return (form->string && form->plausible) ||
            compiler_refuse(branch->compiler, schema, "format",
                            "can't be enforced: with the rest of the schema it is too complex");
+}
+
+const Pattern *branch_pattern(const Branch *branch, Keyword source, const char *text, size_t length,
+                              PatternUse use) {
+    const char *fault = "it is no string";
+    const Pattern *pattern =
+        text ? pattern_compile(store_of(branch), text, length, use, &fault) : NULL;
+    char reason[128];
+    snprintf(reason, sizeof reason, "can't be enforced: %s", fault);
+    if (!pattern)
+        compiler_refuse(branch->compiler, source.schema, source.name, reason);
+    return pattern;
+}
+
+static const Pattern *pattern_in(const Branch *branch, Keyword source, json_object *pattern,
+                                 PatternUse use) {
+    bool is_string = json_object_is_type(pattern, json_type_string);
+    return branch_pattern(branch, source, is_string ? json_object_get_string(pattern) : NULL,
+                          (size_t)json_object_get_string_len(pattern), use);
+}
+
+/* Takes out the strings that the schema's simple `not` has. */
+static bool narrow_strings_by_not(const Branch *branch, json_object *schema, const Dfa **dfa) {
+    Store *store = store_of(branch);
+    json_object *pattern = logic_simple_not(schema, "pattern");
+    json_object *list = logic_simple_not(schema, "enum");
+    if (pattern) {
+        const Pattern *found = pattern_in(branch, (Keyword){schema, "not"}, pattern, FOUND_BY_ANY);
+        return found && (*dfa = dfa_without(store, *dfa, found->dfa), true);
+    }
+    if (!list)
+        return true;
+    Words names = {store_new(store, json_count(list), sizeof(Word)), 0};
+    for (size_t i = 0; i < json_count(list); i++) {
+        json_object *value = json_item(list, i);
+        if (!json_object_is_type(value, json_type_string))
+            continue;
+        const char *name = names.items[names.count++].name = json_object_get_string(value);
+        if (names.count > MAX_MEMBERS || strlen(name) != (size_t)json_object_get_string_len(value))
+            return compiler_refuse(branch->compiler, schema, "not", "can't be enforced");
+    }
+    *dfa = dfa_without(store, *dfa, dfa_of_names(store, &names));
+    return true;
 }
 
 static bool add_string(const Branch *branch, Shape *into) {
     Store *store = store_of(branch);
     const Dfa *dfa = &dfa_anything;
     uint32_t least, most;
-    if (!read_counts(branch, "minLength", "maxLength", &least, &most))
+    if (!branch_read_counts(branch, "minLength", "maxLength", &least, &most))
         return false;
     for (size_t i = 0; i < branch->count; i++) {
         json_object *schema = branch->schemas[i], *pattern = json_member(schema, "pattern");
-        const char *fault = "it is no string";
+        if (!narrow_strings_by_not(branch, schema, &dfa))
+            return false;
         if (!pattern)
             continue;
         const Pattern *own =
-            !json_object_is_type(pattern, json_type_string)
-                ? NULL
-                : pattern_compile(store, json_object_get_string(pattern),
-                                  (size_t)json_object_get_string_len(pattern), &fault);
-        if (!own || !(dfa = dfa_both(store, dfa, own->dfa))) {
-            char reason[128];
-            snprintf(reason, sizeof reason, "can't be enforced: %s", fault);
-            return compiler_refuse(branch->compiler, schema, "pattern", reason);
-        }
+            pattern_in(branch, (Keyword){schema, "pattern"}, pattern, FOUND_BY_ALL);
+        if (!own)
+            return false;
+        if (!(dfa = dfa_both(store, dfa, own->dfa)))
+            return compiler_refuse(branch->compiler, schema, "pattern",
+                                   "can't be enforced: it is too complex");
         least = MAX(least, own->least);
         most = MIN(most, own->most);
     }
     Form form = {FORM_STRING, .string = spelling_rule(store, dfa, least, most)};
     if (!form.string)
-        return any_has(branch, "minLength") ? refuse(branch, "minLength", "is too large to enforce")
-                                            : compiler_too_complex(branch->compiler);
+        return branch_has(branch, "minLength")
+                   ? branch_refuse(branch, "minLength", "is too large to enforce")
+                   : compiler_too_complex(branch->compiler);
     form.plausible = form.string;
     for (size_t i = 0; i < branch->count; i++)
         if (!narrow_to_format(branch, branch->schemas[i], into != branch->shape, &form))
             return false;
-    return !spelling_is_possible(form.string) || add_form(branch, into, &form);
+    return !spelling_is_possible(form.string) || branch_add_form(branch, into, &form);
 }
 
 /* Arrays */
@@ -225,14 +289,75 @@ static Shape *item_shape(const Branch *branch, size_t index) {
     return compiler_shape(branch->compiler, parts, count);
 }
 
+/* 1 and 1.0 are equal, and so are arrays and objects whatever their blanks. */
+static bool has_one_spelling(json_object *value) {
+    return json_object_is_type(value, json_type_double)
+               ? json_object_get_double(value) != floor(json_object_get_double(value))
+               : !(types_of_value(value) & (IS_ARRAY | IS_OBJECT));
+}
+
+/* Leaves each value one spelling. *enough says whether it surely has `count` of them. */
+static bool make_canonical(Store *store, Shape *items, uint32_t count, bool *enough) {
+    const Word *literals = items->literals.items;
+    uint32_t different = 0;
+    for (uint32_t i = 0; i < items->literals.count; i++) {
+        if (!has_one_spelling(literals[i].json))
+            return false;
+        different += !i || !same_value(store, literals[i - 1].json, literals[i].json);
+    }
+    *enough = different >= count;
+    for (Form **link = &items->forms, *form; (form = *link);) {
+        if (form->kind == FORM_NUMBER && form->range.integer)
+            *enough |= range_has_at_least(&form->range, count);
+        else if (form->kind == FORM_STRING &&
+                 (form->string = spelling_canonical(store, form->string)))
+            *enough |= spelling_has_at_least(form->string, count);
+        else
+            return false;
+        if (form->kind == FORM_STRING && !spelling_is_possible(form->string))
+            *link = form->next;
+        else
+            link = &form->next;
+    }
+    return true;
+}
+
+/* The items get a shape of their own. Where the schema leaves them free, they are scalars. */
+static bool make_distinct(const Branch *branch, json_object *schema, Form *form) {
+    Compiler *compiler = branch->compiler;
+    const char *reason = "can be enforced only on items that are strings, integers, booleans or "
+                         "of an enum, and not in a tuple";
+    if (compiler->in_distinct || form->prefix_count)
+        return compiler_refuse(compiler, schema, "uniqueItems", reason);
+    const Shape *given = form->others;
+    if (!given->schema_count ||
+        (given->schema_count == 1 && schema_says_nothing(given->schemas[0])))
+        given = compiler_shape(
+            compiler, (json_object *[]){json_item(compiler->shapes->kept, SCHEMA_SCALAR)}, 1);
+    Shape *items = form->others = shape_new(compiler->shapes);
+    items->schemas = given->schemas;
+    items->schema_count = given->schema_count;
+    compiler->in_distinct = true;
+    bool ok = compiler_expand_now(compiler, items), enough;
+    compiler->in_distinct = false;
+    if (!ok)
+        return false;
+    if (!make_canonical(store_of(branch), items, form->least, &enough))
+        return compiler_refuse(compiler, schema, "uniqueItems", reason);
+    form->distinct = true;
+    return enough || form->least < 2 ||
+           compiler_refuse(compiler, schema, "uniqueItems",
+                           "can't be enforced: there may be too few values for 'minItems'");
+}
+
 static bool add_array(const Branch *branch, Shape *into) {
     Form form = {.kind = FORM_ARRAY};
-    if (!read_counts(branch, "minItems", "maxItems", &form.least, &form.most))
+    if (!branch_read_counts(branch, "minItems", "maxItems", &form.least, &form.most))
         return false;
+    json_object *unique = NULL;
     for (size_t i = 0; i < branch->count; i++) {
         json_object *schema = branch->schemas[i];
-        if (json_flag(schema, "uniqueItems", false) && form.most > 1)
-            return compiler_refuse(branch->compiler, schema, "uniqueItems", "can't be enforced");
+        unique = json_flag(schema, "uniqueItems", false) && form.most > 1 ? schema : unique;
         form.prefix_count = MAX(form.prefix_count, (uint32_t)json_count(prefix_of(schema)));
     }
     form.prefix = store_new(store_of(branch), form.prefix_count, sizeof(Shape *));
@@ -242,38 +367,11 @@ static bool add_array(const Branch *branch, Shape *into) {
         form.prefix[i] = item_shape(branch, i);
     }
     form.others = item_shape(branch, form.prefix_count);
-    return form.least > form.most || add_form(branch, into, &form);
+    return form.least > form.most || ((!unique || make_distinct(branch, unique, &form)) &&
+                                      branch_add_form(branch, into, &form));
 }
 
-/* Objects */
-
-/* A key in SYNTAX_GEMMA needs quotes for these, a backslash or a control character. */
-#define NOT_IN_BARE_KEY "]<:{}[,\"' "
-enum { MAX_BARE_KEY = 64 }; /* characters */
-
-static void write_string(const Branch *branch, Buffer *out, json_object *string) {
-    if (!branch->compiler->gemma) {
-        buffer_add_text(out,
-                        json_object_to_json_string_ext(string, JSON_C_TO_STRING_NOSLASHESCAPE));
-        return;
-    }
-    buffer_add_text(out, QUOTE_MARK);
-    buffer_add(out, json_object_get_string(string), (size_t)json_object_get_string_len(string));
-    buffer_add_text(out, QUOTE_MARK);
-}
-
-/* With its colon. */
-static void write_key(const Branch *branch, Buffer *out, const char *name) {
-    bool is_bare = branch->compiler->gemma && *name && strlen(name) <= MAX_BARE_KEY;
-    for (const char *at = name; is_bare && *at; at++)
-        is_bare = (uint8_t)*at >= ' ' && *at != '\\' && !strchr(NOT_IN_BARE_KEY, *at);
-    AUTO_PUT json_object *key = json_object_new_string(name);
-    if (is_bare)
-        buffer_add_text(out, name);
-    else
-        write_string(branch, out, key);
-    buffer_add_byte(out, ':');
-}
+/* enum and const */
 
 /* A value, with or without the blanks that chat templates put after commas and colons. False if it
  * nests too deeply, or has a number that JSON can't hold. */
@@ -292,14 +390,14 @@ static bool write_literal(const Branch *branch, Buffer *out, json_object *value,
         buffer_add_byte(out, '{');
         json_object_object_foreach(value, name, member) {
             buffer_add_text(out, comma);
-            write_key(branch, out, name);
+            branch_write_key(branch, out, name);
             buffer_add_text(out, spaced ? " " : "");
             ok &= write_literal(branch, out, member, spaced, depth + 1);
             comma = spaced ? ", " : ",";
         }
         buffer_add_byte(out, '}');
     } else if (json_object_is_type(value, json_type_string)) {
-        write_string(branch, out, value);
+        branch_write_string(branch, out, value);
     } else {
         buffer_add_text(out, json_object_to_json_string(value));
         ok &= isfinite(json_object_get_double(value));
@@ -307,151 +405,19 @@ static bool write_literal(const Branch *branch, Buffer *out, json_object *value,
     return ok;
 }
 
-/* `name` is NULL for a member that no schema lists. */
-static Shape *member_shape(const Branch *branch, const char *name) {
-    json_object *parts[MAX_BRANCH_SCHEMAS];
-    size_t count = 0;
-    store_spend(store_of(branch), branch->count * (2 + (name ? strlen(name) / 16 : 0)));
+static bool is_ruled_out(const Branch *branch, json_object *value) {
     for (size_t i = 0; i < branch->count; i++) {
-        json_object *schema = branch->schemas[i];
-        json_object *listed = name ? json_member(json_member(schema, "properties"), name) : NULL;
-        parts[count] = listed ? listed : json_member(schema, "additionalProperties");
-        count += parts[count] != NULL;
+        json_object *list = logic_simple_not(branch->schemas[i], "enum");
+        for (size_t j = 0; j < json_count(list); j++)
+            if (same_value(store_of(branch), value, json_item(list, j)))
+                return true;
     }
-    return compiler_shape(branch->compiler, parts, count);
+    return false;
 }
-
-/* What `propertyNames` admits. It holds only strings, so expanding it here can't recurse. */
-static Shape *key_shape(const Branch *branch) {
-    json_object *parts[MAX_BRANCH_SCHEMAS + 1] = {
-        json_item(branch->compiler->shapes->kept, SCHEMA_STRING)};
-    size_t count = 1;
-    for (size_t i = 0; i < branch->count; i++)
-        if ((parts[count] = json_member(branch->schemas[i], "propertyNames")))
-            count++;
-    Shape *keys = compiler_shape(branch->compiler, parts, count);
-    return compiler_expand(branch->compiler, keys) ? keys : NULL;
-}
-
-static bool admits_key(Store *store, const Shape *keys, json_object *key) {
-    bool found = shape_forms_admit(keys, key);
-    for (uint32_t i = 0; !found && i < keys->literals.count; i++)
-        found = same_value(store, key, keys->literals.items[i].json);
-    return found;
-}
-
-static void list_name(const Branch *branch, json_object *names, const char *name, bool required) {
-    store_spend(store_of(branch), 8 + strlen(name) / 4);
-    if (required || !json_member(names, name))
-        json_object_object_add(names, name, json_object_new_boolean(required));
-}
-
-/* Fills an object with the names of the members, in order, and whether each is required. */
-static bool list_names(const Branch *branch, const Shape *keys, json_object *names) {
-    for (size_t i = 0; i < branch->count && store_spend(store_of(branch), 1); i++) {
-        json_object *schema = branch->schemas[i], *listed = json_member(schema, "properties");
-        if (!listed)
-            continue;
-        if (!json_object_is_type(listed, json_type_object))
-            return compiler_refuse(branch->compiler, schema, "properties", "must be an object");
-        json_object_object_foreach(listed, name, member) {
-            (void)member;
-            list_name(branch, names, name, false);
-        }
-    }
-    for (uint32_t i = 0; i < keys->literals.count; i++)
-        list_name(branch, names, json_object_get_string(keys->literals.items[i].json), false);
-    for (size_t i = 0; i < branch->count && store_spend(store_of(branch), 1); i++) {
-        json_object *schema = branch->schemas[i], *required = json_member(schema, "required");
-        for (size_t j = 0; j < json_count(required); j++) {
-            json_object *name = json_item(required, j);
-            if (!json_object_is_type(name, json_type_string) ||
-                strlen(json_object_get_string(name)) != (size_t)json_object_get_string_len(name))
-                return compiler_refuse(branch->compiler, schema, "required", "must list names");
-            list_name(branch, names, json_object_get_string(name), true);
-        }
-    }
-    return json_object_object_length(names) <= MAX_MEMBERS ||
-           refuse(branch, "properties", "has more than 1024 members");
-}
-
-static void add_members(const Branch *branch, const Shape *keys, json_object *names, Form *form) {
-    Store *store = store_of(branch);
-    Buffer words = {0}, text = {0};
-    uint32_t last_required = 0;
-    json_object_object_foreach(names, name, required) {
-        if (!store_spend(store, 8))
-            break;
-        AUTO_PUT json_object *key = json_object_new_string(name);
-        Word member = {.rank = form->ranks++,
-                       .name = store_copy(store, name, strlen(name) + 1),
-                       .required = json_object_get_boolean(required),
-                       .waits_for = form->ordered ? last_required : 0};
-        if (admits_key(store, keys, key)) {
-            member.value = member_shape(branch, name);
-        } else {
-            member.value = shape_new(branch->compiler->shapes);
-            member.value->expanded = true;
-        }
-        form->required_count += member.required;
-        last_required = member.required ? form->ranks : last_required;
-        write_key(branch, &text, name);
-        words_add(store, &words, &text, member);
-    }
-    form->members = words_finish(store, &words);
-}
-
-static const Dfa *names_of(Store *store, const Words *members) {
-    AUTO_FREE Term *terms = xcalloc(2 * members->count + 1, sizeof *terms);
-    Term *any = terms;
-    any->kind = SET;
-    for (uint32_t i = 0; i < members->count; i++, any += 2) {
-        any[1] = (Term){WORD, .word = members->items[i].name};
-        any[2] = (Term){CHOICE, any, .right = any + 1};
-    }
-    return dfa_of_term(store, &(Term){SEQUENCE, any, .right = &(Term){.kind = END}}, true);
-}
-
-static bool add_other_keys(const Branch *branch, const Shape *keys, Form *form) {
-    if (keys->forms->next)
-        return refuse(branch, "propertyNames", "can't be enforced with several kinds of string");
-    Store *store = store_of(branch);
-    const StringRule *rule = keys->forms->string;
-    if (form->members.count)
-        rule = spelling_rule(store, dfa_without(store, rule->dfa, names_of(store, &form->members)),
-                             rule->least, rule->most);
-    form->other_keys = rule && spelling_is_possible(rule) ? rule : NULL;
-    if (form->other_keys && branch->compiler->gemma) {
-        rule = narrowed(store, rule, "^[^\\" NOT_IN_BARE_KEY "\\\\\\0-\\x1f]+$", MAX_BARE_KEY);
-        form->bare_keys = rule && spelling_is_possible(rule) ? spelling_raw(rule) : NULL;
-    }
-    return rule || compiler_too_complex(branch->compiler);
-}
-
-/* Members that a schema does not list are written only if it lists none, or asks for others. */
-static bool add_object(const Branch *branch, Shape *into) {
-    Form form = {FORM_OBJECT, .ordered = branch->compiler->ordered};
-    const Shape *keys = key_shape(branch);
-    AUTO_PUT json_object *names = json_object_new_object();
-    if (!keys || !read_counts(branch, "minProperties", "maxProperties", &form.least, &form.most) ||
-        !list_names(branch, keys, names))
-        return false;
-    add_members(branch, keys, names, &form);
-    if (form.least > MAX(1, form.required_count))
-        return refuse(branch, "minProperties", "can't be enforced above 1 and those required");
-    form.others = member_shape(branch, NULL);
-    form.lists_members = any_has(branch, "properties") && !any_has(branch, "propertyNames") &&
-                         !any_has(branch, "additionalProperties");
-    bool closed = !keys->forms || (form.lists_members && form.members.count);
-    for (size_t i = 0; i < branch->count; i++)
-        closed |= !json_flag(branch->schemas[i], "additionalProperties", true);
-    return (closed || add_other_keys(branch, keys, &form)) &&
-           (MAX(form.least, form.required_count) > form.most || add_form(branch, into, &form));
-}
-
-/* enum and const */
 
 static bool add_literal(Branch *branch, json_object *value) {
+    if (is_ruled_out(branch, value))
+        return true;
     bool ok = true;
     int spellings = types_of_value(value) & (IS_ARRAY | IS_OBJECT) ? 2 : 1;
     for (int spaced = 0; spaced < spellings; spaced++) {
@@ -481,8 +447,8 @@ static bool constrains_contents(const Branch *branch, unsigned type) {
     const char *const *keyword =
         type == IS_ARRAY ? KEYS("items", "prefixItems", "minItems", "maxItems", "uniqueItems")
                          : KEYS("properties", "required", "additionalProperties", "propertyNames",
-                                "minProperties", "maxProperties");
-    while (*keyword && !any_has(branch, *keyword))
+                                "patternProperties", "minProperties", "maxProperties", "not");
+    while (*keyword && !branch_has(branch, *keyword))
         keyword++;
     return *keyword;
 }
@@ -492,7 +458,7 @@ static bool add_listed(Branch *branch, const char *keyword, unsigned types, cons
     json_object *source = json_member(first_with(branch, keyword), keyword);
     bool single = strcmp(keyword, "const") == 0;
     if (!single && !json_object_is_type(source, json_type_array))
-        return refuse(branch, keyword, "must be a list");
+        return branch_refuse(branch, keyword, "must be a list");
     for (size_t i = 0; i < (single ? 1 : json_count(source)); i++) {
         json_object *value = single ? source : json_item(source, i);
         unsigned type = types_of_value(value);
@@ -503,9 +469,10 @@ static bool add_listed(Branch *branch, const char *keyword, unsigned types, cons
         if (!fits || !is_listed_by_all(branch, value, source))
             continue;
         if (type & (IS_ARRAY | IS_OBJECT) && constrains_contents(branch, type))
-            return refuse(branch, keyword, "can't be enforced beside keywords about its contents");
+            return branch_refuse(branch, keyword,
+                                 "can't be enforced beside keywords about its contents");
         if (!add_literal(branch, value))
-            return refuse(branch, keyword, "has a value that is too deep or too large");
+            return branch_refuse(branch, keyword, "has a value that is too deep or too large");
     }
     return true;
 }
@@ -523,7 +490,7 @@ bool branch_add_types(Branch *branch, unsigned types) {
     for (FixedSchema value = SCHEMA_FALSE; types & IS_BOOLEAN && value <= SCHEMA_TRUE; value++)
         add_literal(branch, json_item(branch->compiler->shapes->kept, value));
     return (!(types & IS_ARRAY) || add_array(branch, branch->shape)) &&
-           (!(types & IS_OBJECT) || add_object(branch, branch->shape));
+           (!(types & IS_OBJECT) || branch_add_object(branch, branch->shape));
 }
 
 bool branch_add_to_shape(Branch *branch) {
@@ -531,9 +498,11 @@ bool branch_add_to_shape(Branch *branch) {
     branch->number++;
     if (!read_types(branch, &types) || !refuse_unenforced(branch, types))
         return false;
-    const char *listing = first_with(branch, "const") ? "const"
-                          : any_has(branch, "enum")   ? "enum"
-                                                      : NULL;
+    const char *listing = first_with(branch, "const")  ? "const"
+                          : branch_has(branch, "enum") ? "enum"
+                                                       : NULL;
+    if (!refuse_gaps(branch, types, listing))
+        return false;
     Shape scalars = {0};
     return listing ? add_scalars(branch, types, &scalars) &&
                          add_listed(branch, listing, types, &scalars)

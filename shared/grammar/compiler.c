@@ -7,6 +7,8 @@
 
 enum { MAX_INDIRECTION = 32, MAX_PENDING = 1024 };
 
+#define MAY_OVERLAP "can't be enforced, as its branches may overlap; use 'anyOf'"
+
 /* Adds the JSON pointer from `from` down to `target`, if that lies below it. */
 static bool find_place(json_object *from, const json_object *target, Buffer *place) {
     size_t length = place->length;
@@ -31,6 +33,11 @@ static bool find_place(json_object *from, const json_object *target, Buffer *pla
 
 bool compiler_refuse(Compiler *compiler, json_object *schema, const char *keyword,
                      const char *reason) {
+    const Keyword *origin = logic_origin(schema);
+    if (origin)
+        return compiler_refuse(compiler, origin->schema, origin->name,
+                               strcmp(origin->name, "oneOf") == 0 ? MAY_OVERLAP
+                                                                  : "can't be enforced");
     compiler->refused = (Keyword){schema, keyword};
     if (compiler->is_lenient)
         return false;
@@ -91,14 +98,20 @@ static bool take_schema(Branch *branch, const Pending *pending, int depth) {
     if (branch->count == MAX_BRANCH_SCHEMAS)
         return compiler_too_complex(compiler);
 
-    Pending parts[1 + COUNT_OF(combiners)];
+    Pending parts[2 + COUNT_OF(combiners)];
     int indirection = pending->indirection + 1;
+    bool negates = branch->shape->negates_one_of;
+    json_object *restated = NULL;
+    if (!compiler->is_lenient && !logic_restate(compiler, schema, negates, &restated))
+        return false;
+    parts[1 + COUNT_OF(combiners)] = (Pending){ALL_FROM, restated, 0, indirection, next};
+    next = restated ? &parts[1 + COUNT_OF(combiners)] : next;
     for (size_t i = 0; i < COUNT_OF(combiners); i++) {
         json_object *list = json_member(schema, combiners[i]);
         if (list && !json_count(list))
             return compiler_refuse(compiler, schema, combiners[i], "must be a list of schemas");
         parts[i] = (Pending){i ? ANY_ONE : ALL_FROM, list, 0, indirection, next};
-        next = list ? &parts[i] : next;
+        next = list && !(negates && strcmp(combiners[i], "oneOf") == 0) ? &parts[i] : next;
         if (i && json_count(list) > 1)
             branch->choice = (Keyword){schema, combiners[i]};
     }
@@ -170,19 +183,44 @@ bool compiler_expand(Compiler *compiler, Shape *shape) {
     return ok;
 }
 
+bool compiler_expand_now(Compiler *compiler, Shape *shape) {
+    if (!compiler_expand(compiler, shape))
+        return false;
+    if (shape->one_of && !compiler->is_lenient &&
+        !shape_branches_exclude(&compiler->shapes->store, shape))
+        return compiler_refuse(compiler, shape->one_of, "oneOf", MAY_OVERLAP);
+    shape->one_of = NULL;
+    return true;
+}
+
+static bool expand_from(Compiler *compiler, Shape *first) {
+    for (Shape *shape = first; shape; shape = shape->next)
+        if (!compiler_expand(compiler, shape))
+            return false;
+    return true;
+}
+
+/* Negations multiply the alternatives, so they are only for branches that may overlap. */
+static bool separate_branches(Compiler *compiler, Shape *shape) {
+    if (!shape->one_of || shape->negates_one_of ||
+        shape_branches_exclude(&compiler->shapes->store, shape))
+        return true;
+    Shape *last = compiler->shapes->last;
+    shape->negates_one_of = true;
+    shape->expanded = false;
+    shape->forms = NULL;
+    return (compiler_expand(compiler, shape) && expand_from(compiler, last->next)) ||
+           compiler_refuse(compiler, shape->one_of, "oneOf", MAY_OVERLAP);
+}
+
 Shape *compiler_run(Compiler *compiler) {
-    Store *store = &compiler->shapes->store;
     Shape *root = compiler_shape(compiler, &compiler->root, 1);
     if (root->expanded)
         return root;
+    if (!expand_from(compiler, root))
+        return NULL;
     for (Shape *shape = root; shape; shape = shape->next)
-        if (!compiler_expand(compiler, shape))
+        if (!separate_branches(compiler, shape))
             return NULL;
-    for (Shape *shape = root; shape; shape = shape->next)
-        if (shape->one_of && !shape_branches_exclude(store, shape)) {
-            compiler_refuse(compiler, shape->one_of, "oneOf",
-                            "can't be enforced, as its branches may overlap; use 'anyOf'");
-            return NULL;
-        }
-    return store_spend(store, 0) || compiler_too_complex(compiler) ? root : NULL;
+    return store_spend(&compiler->shapes->store, 0) || compiler_too_complex(compiler) ? root : NULL;
 }

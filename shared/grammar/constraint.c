@@ -142,7 +142,8 @@ Constraint *constraint_new(const char *json, size_t length, Lexicon *lexicon,
         if (stop_tokens[i] >= 0 && stop_tokens[i] < lexicon->count)
             ids_push(&constraint->stop_tokens, stop_tokens[i]);
     bool ok = grammar_compile(&constraint->grammar, json, length, error);
-    if (ok && !constraint->stop_tokens.count && (grammar->answer || grammar->tools.count))
+    if (ok && !constraint->stop_tokens.count &&
+        (grammar_has_format(grammar) || grammar->tools.count))
         ok = error_set(error, "a constrained reply needs a stop token to end with");
     for (ControlTag tag = 0; ok && tag < TAG_COUNT; tag++)
         if (lexicon->tags.present >> tag & 1
@@ -281,8 +282,13 @@ static void mark_by_grammar(Constraint *constraint, Place place, Prose prose, ui
             place_after(constraint, place, lexicon->tags.ids[tag]))
             mask_set(mask, lexicon->tags.ids[tag]);
     pool_truncate(&machine->pool, kept);
-    walker_mark(&constraint->walker, machine, place, open ? &lexicon->not_plain : &lexicon->all,
-                mask);
+    machine->forgot = false;
+    machine->may_forget = !open;
+    if (!open)
+        walker_mark(&constraint->walker, machine, place, &lexicon->all, mask);
+    machine->may_forget = false;
+    if (open || machine->forgot)
+        walker_mark(&constraint->walker, machine, place, &lexicon->not_plain, mask);
     for (size_t i = 0; prose.is_free && i < lexicon->words; i++)
         mask[i] |= lexicon->textless[i];
     for (int32_t token = 0; prose.after_call && token < lexicon->count; token++)
@@ -351,7 +357,7 @@ const uint32_t *constraint_mask(Constraint *constraint, ConstraintState state) {
 bool constraint_may_bind(const Constraint *constraint, ConstraintState state, int ahead) {
     const Grammar *grammar = &constraint->grammar;
     Prose prose = machine_prose(&constraint->machine, state.place);
-    return grammar->answer || grammar->tools.count || state.closing ||
+    return grammar_has_format(grammar) || grammar->tools.count || state.closing ||
            (prose.may_reason && grammar->thinking_budget - state.thought <= ahead + 1);
 }
 
@@ -365,6 +371,8 @@ static MaskStage stage_after(const Constraint *constraint, MaskStage stage, Plac
         return STAGE_FREE;
     if (machine_prose(&constraint->machine, place).in_reasoning)
         return stage;
+    if (constraint->grammar.text && !constraint->reopener)
+        return STAGE_FREE; /* the grammar has the gap, and the answer may be blank */
     size_t written = stage == STAGE_CLOSER ? 0 : stage - STAGE_GAP + length;
     return written < constraint->gap.length ? STAGE_GAP + written : STAGE_ANSWER;
 }

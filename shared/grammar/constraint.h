@@ -14,6 +14,8 @@
  *                    reasoning, which the parser takes out
  *   one_call         the reply ends after its first call
  *   schema           the answer is JSON that this SCHEMA admits, or else calls
+ *   regex            in place of a schema and tools: the answer is text that this matches whole.
+ *                    Exactly `after_reasoning` of the format comes between reasoning and it
  *   in_reasoning     the prompt ends inside open reasoning
  *   may_think        the reply may open it itself. In Harmony, it begins with a header
  *   thinking_budget  the tokens of reasoning after which its end is forced

@@ -138,10 +138,17 @@ static bool make_xml(Compiler *compiler, Form *form) {
     }
     form->members = words_finish(store, &words);
     form->syntax = SYNTAX_XML;
-    if (form->other_keys) {
+    const OtherMembers *quoted = form->unlisted;
+    uint32_t count = form->unlisted_count;
+    form->unlisted = store_new(store, count, sizeof *quoted);
+    form->unlisted_count = 0;
+    for (uint32_t i = 0; i < count; i++) {
         const Dfa *names = pattern_builtin(store, "^[^<>\\\\\\0-\\x1f]+$");
-        form->other_keys = raw_rule(store, form->other_keys, names, MAX_NAME_BYTES / 4);
-        form->others = raw_shape(compiler, form->others, NULL);
+        const StringRule *keys = raw_rule(store, quoted[i].keys, names, MAX_NAME_BYTES / 4);
+        if (keys)
+            form->unlisted[form->unlisted_count++] =
+                (OtherMembers){keys, NULL, raw_shape(compiler, quoted[i].value, NULL),
+                               spelling_has_at_least(keys, form->least)};
     }
     return possible;
 }
@@ -162,7 +169,7 @@ static Shape *arguments_shape(Compiler *compiler, const Shape *parameters, Argum
         /* Empty `properties` mean no arguments. And the parser would give a key that another
          * branch lists that branch's type. */
         if (form->lists_members || (xml && objects > 1))
-            copy.other_keys = NULL;
+            copy.unlisted_count = 0;
         if (!xml || make_xml(compiler, &copy))
             shape_add_form(compiler->shapes, shape, &copy);
     }
@@ -320,23 +327,50 @@ static void expand(Compiler *compiler, Shape *shape) {
     }
 }
 
+static Shape *compile_loosely(Compiler *compiler, json_object *parameters) {
+    REQUIRE(json_object_deep_copy(parameters, &compiler->root, NULL) == 0);
+    json_object_array_add(compiler->shapes->kept, compiler->root);
+    Shape *root = compiler_shape(compiler, &compiler->root, 1);
+    for (Shape *shape = root; shape; shape = shape->next)
+        expand(compiler, shape);
+    return root;
+}
+
+static bool may_need_logic(const char *schema) {
+    const char *const *start = KEYS("\"not\"", "\"if\"", "\"oneOf\"", "\"dependen");
+    while (*start && !strstr(schema, *start))
+        start++;
+    return *start;
+}
+
+/* Negations hold only if nothing is taken out, so such a schema is first tried as a strict one. */
+static Shape *compile_whole(Compiler compiler, json_object *parameters) {
+    Shape *last = compiler.shapes->last;
+    compiler.root = parameters;
+    compiler.is_lenient = false;
+    int64_t held = hold_back(&compiler.shapes->store);
+    Shape *root = compiler_run(&compiler);
+    give_back(&compiler.shapes->store, held);
+    if (!root)
+        shapes_unlist_after(compiler.shapes, last);
+    return root;
+}
+
 /* As arguments_shape() of the compiled schema, but never NULL. It takes none of the store's work,
  * which is thus left for the schemas that must be enforced. */
 static Shape *loosen_arguments(Shapes *shapes, json_object *parameters, ArgumentSyntax syntax) {
     const Shape *anything = any_arguments(shapes, syntax);
     Store *store = &shapes->store;
     size_t bytes;
-    json_object_to_json_string_length(parameters, JSON_C_TO_STRING_PLAIN, &bytes);
+    const char *text =
+        json_object_to_json_string_length(parameters, JSON_C_TO_STRING_PLAIN, &bytes);
     int64_t work = swap_work(store, shapes->spare_work + COMPILE_WORK_PER_BYTE * (int64_t)bytes);
 
     Error ignored;
     Compiler compiler = {
         .shapes = shapes, .gemma = syntax == SYNTAX_GEMMA, .error = &ignored, .is_lenient = true};
-    REQUIRE(json_object_deep_copy(parameters, &compiler.root, NULL) == 0);
-    json_object_array_add(shapes->kept, compiler.root);
-    Shape *root = compiler_shape(&compiler, &compiler.root, 1);
-    for (Shape *shape = root; shape; shape = shape->next)
-        expand(&compiler, shape);
+    Shape *root = may_need_logic(text) ? compile_whole(compiler, parameters) : NULL;
+    root = root ?: compile_loosely(&compiler, parameters);
 
     compiler.root = parameters; /* from which the reply's parser takes the types */
     int64_t held = hold_back(store);
@@ -438,6 +472,29 @@ static bool check_tools_possible(Grammar *grammar, Error *error) {
            compiler_too_complex(&(Compiler){.error = error});
 }
 
+static bool read_regex(Grammar *grammar, json_object *regex, Error *error) {
+    Store *store = &grammar->shapes.store;
+    const char *fault = "it is no string", *opener = grammar->markup->tags[TAG_THINK];
+    const Pattern *pattern =
+        !json_object_is_type(regex, json_type_string)
+            ? NULL
+            : pattern_compile(store, json_object_get_string(regex),
+                              (size_t)json_object_get_string_len(regex), MATCHED_WHOLE, &fault);
+    const StringRule *rule =
+        pattern ? spelling_rule(store, pattern->dfa, pattern->least, pattern->most) : NULL;
+    const StringRule *first = rule;
+    if (rule && grammar->may_think && opener) {
+        const Dfa *thought = dfa_of_term(store, &(Term){WORD, .word = opener}, true);
+        first =
+            spelling_rule(store, dfa_without(store, rule->dfa, thought), rule->least, rule->most);
+    }
+    if (!first)
+        return error_set(error, "%s", fault);
+    grammar->text = spelling_raw(rule);
+    grammar->first_text = spelling_raw(first);
+    return spelling_is_possible(rule) || error_set(error, "it matches no text");
+}
+
 static bool read_description(Grammar *grammar, json_object *description, Error *error) {
     json_object *tools = json_member(description, "tools");
     grammar->markup = call_markup_named(json_text(description, "call_format", ""));
@@ -450,6 +507,11 @@ static bool read_description(Grammar *grammar, json_object *description, Error *
     grammar->thinking_budget = budget >= 0 && budget < INT32_MAX ? (int32_t)budget : INT32_MAX;
     if (grammar->calls_required && !json_count(tools))
         return error_set(error, "a call is required, but there are no tools");
+    json_object *regex = json_member(description, "regex");
+    if (regex && (tools || json_member(description, "schema")))
+        return error_set(error, "a regex can't be joined with a schema or with tools");
+    if (regex)
+        return read_regex(grammar, regex, error);
 
     Buffer words = {0};
     bool ok = true;

@@ -72,8 +72,11 @@ static void offer_item(Machine *machine, Frame array) {
     if (array.count == form->most || !fits(array.depth, item->height))
         return;
     array.count = one_more(form, array.count, form->prefix_count);
-    frame_emit(machine,
-               (Frame){item, frame_keep(machine, array), FRAME_VALUE, .depth = array.depth});
+    uint32_t after = frame_keep(machine, array);
+    Frame value = {item, form->distinct ? distinct_end(machine) : after, FRAME_VALUE,
+                   .depth = array.depth};
+    if (!form->distinct || distinct_wrap(machine, &value, after, &array))
+        frame_emit(machine, value);
 }
 
 static void offer_array_end(Machine *machine, const Frame *array, int symbol) {
@@ -93,45 +96,64 @@ static uint8_t member_blanks(const Form *form) {
 }
 
 static bool has_seen(const Machine *machine, const Frame *object, uint32_t rank) {
-    const uint8_t *seen = object->seen ? pool_bytes(&machine->pool, object->seen) : NULL;
-    return seen && seen[rank / 8] >> rank % 8 & 1;
+    const Seen *seen = object->seen ? pool_bytes(&machine->pool, object->seen) : NULL;
+    return seen && seen->ranks[rank / 8] >> rank % 8 & 1;
 }
 
 static bool has_room(const Frame *object) {
     return object->count + object->missing < ((const Form *)object->rule)->most;
 }
 
+/* In order, a member passes over those before it, and enough must be left. */
 static bool any_key_is_due(const Machine *machine, const Frame *key) {
-    const Word *members = ((const Form *)key->rule)->members.items;
+    const Form *form = key->rule;
+    const Word *members = form->members.items;
     for (const Word *member = members + key->low; member < members + key->high; member++)
         if (!has_seen(machine, key, member->rank) && (member->required || has_room(key)) &&
             (!member->waits_for || has_seen(machine, key, member->waits_for - 1)) &&
-            fits(key->depth, member->value->height))
+            fits(key->depth, member->value->height) &&
+            (!form->ordered ||
+             form_can_fill(form, key->count + 1, member->rank + 1, MAX_NESTING - key->depth)))
             return true;
     return false;
 }
 
 /* The frame of a member's value, above that of the object after it. `listed` may be NULL. */
-static Frame member_value(Machine *machine, const Frame *before, const Word *listed) {
+static Frame member_value(Machine *machine, const Frame *before, const Word *listed,
+                          const Shape *value) {
     const Form *form = before->rule;
     Frame object = {form, before->parent, FRAME_OBJECT, before->depth, .blanks = NO_BLANKS};
     object.count = one_more(form, before->count, 0);
     object.missing = before->missing - (listed && listed->required);
     object.seen = before->seen;
     if (listed) {
-        uint8_t seen[MAX_MEMBERS / 8] = {0};
-        size_t bytes = CEIL_DIV(form->ranks, 8);
-        if (before->seen)
-            memcpy(seen, pool_bytes(&machine->pool, before->seen), bytes);
+        Seen seen = frame_seen(machine, before);
         for (uint32_t rank = form->ordered ? 0 : listed->rank; rank <= listed->rank; rank++)
-            seen[rank / 8] |= (uint8_t)(1 << rank % 8);
-        object.seen = pool_add(&machine->pool, seen, bytes);
+            seen.ranks[rank / 8] |= (uint8_t)(1 << rank % 8);
+        object.seen = seen_keep(machine, form, &seen);
     }
     uint32_t after = frame_keep(machine, object);
     if (is_xml(form))
         after = frame_keep(machine, frame_fixed("\n" XML_END_PARAMETER "\n", after));
-    return (Frame){listed ? listed->value : form->others, after, FRAME_VALUE, before->depth,
-                   .blanks = member_blanks(form)};
+    return (Frame){value, after, FRAME_VALUE, before->depth, .blanks = member_blanks(form)};
+}
+
+/* Keys that must differ have one spelling, so Gemma's are then bare if they can be. */
+static void offer_other_key(Machine *machine, const Frame *object, const OtherMembers *others,
+                            int symbol) {
+    const Form *form = object->rule;
+    bool distinct = form->distinct && object->count < form->least;
+    uint32_t value = frame_keep(machine, member_value(machine, object, NULL, others->value));
+    uint32_t after = frame_keep(machine, frame_fixed(is_xml(form) ? XML_AFTER_KEY : ":", value));
+    uint32_t parent = distinct ? distinct_end(machine) : after;
+    Frame key = {others->bare_keys ?: others->keys, parent, FRAME_STRING,
+                 .blanks = member_blanks(form)};
+    if (form->syntax == SYNTAX_GEMMA && !others->bare_keys)
+        key = in_quote_tags(machine, others->keys, parent);
+    else if (form->syntax == SYNTAX_GEMMA && !distinct)
+        offer(machine, in_quote_tags(machine, others->keys, after), symbol);
+    if (!distinct || distinct_wrap(machine, &key, after, object))
+        offer(machine, frame_before(machine, is_xml(form) ? XML_PARAMETER : NULL, key), symbol);
 }
 
 static void offer_keys(Machine *machine, const Frame *object, int symbol) {
@@ -142,20 +164,11 @@ static void offer_keys(Machine *machine, const Frame *object, int symbol) {
     key.high = form->members.count;
     if (any_key_is_due(machine, &key))
         offer(machine, key, symbol);
-    if (!form->other_keys || !has_room(object) || !fits(object->depth, form->others->height) ||
-        (form->ordered && object->missing))
+    if (!has_room(object) || (form->ordered && object->missing))
         return;
-    uint32_t value = frame_keep(machine, member_value(machine, object, NULL));
-    uint32_t after = frame_keep(machine, frame_fixed(is_xml(form) ? XML_AFTER_KEY : ":", value));
-    Frame other = {form->other_keys, after, FRAME_STRING, .blanks = key.blanks};
-    if (form->syntax != SYNTAX_GEMMA) {
-        offer(machine, frame_before(machine, is_xml(form) ? XML_PARAMETER : NULL, other), symbol);
-        return;
-    }
-    offer(machine, in_quote_tags(machine, form->other_keys, after), symbol);
-    other.rule = form->bare_keys;
-    if (form->bare_keys)
-        offer(machine, other, symbol);
+    for (uint32_t i = 0; i < form->unlisted_count; i++)
+        if (fits(object->depth, form->unlisted[i].value->height))
+            offer_other_key(machine, object, &form->unlisted[i], symbol);
 }
 
 static void offer_object_end(Machine *machine, const Frame *object, int symbol) {
@@ -180,7 +193,8 @@ static void advance_key(Machine *machine, Frame key, int symbol) {
     if (!narrow(members, &key, symbol) || !any_key_is_due(machine, &key))
         return;
     const Word *member = &members->items[key.low];
-    frame_emit(machine, member->length == key.at ? member_value(machine, &key, member) : key);
+    frame_emit(machine,
+               member->length == key.at ? member_value(machine, &key, member, member->value) : key);
 }
 
 /* Values */
@@ -281,12 +295,15 @@ static void values_advance(Machine *machine, Frame frame, int symbol) {
     case FRAME_OBJECT:
         advance_object(machine, &frame, symbol);
         break;
+    case FRAME_DISTINCT:
+        distinct_advance(machine, frame, symbol);
+        break;
     default:
         advance_key(machine, frame, symbol);
     }
 }
 
-static bool values_may_end(const Frame *frame) {
+bool frame_may_end(const Frame *frame) {
     const StringRule *string = frame->rule;
     switch (frame->kind) {
     case FRAME_LITERAL:
@@ -314,7 +331,7 @@ static bool is_in_gap(const Machine *machine, const Frame *frame, int symbol) {
 static void advance_early_closer(Machine *machine, Frame string) {
     Frame closer = frame_at(machine, string.parent);
     const char *text = closer.rule;
-    if (text[closer.at++] != '\n')
+    if (closer.kind != FRAME_FIXED || text[closer.at++] != '\n')
         return;
     for (const char *at = text + closer.at; *at != '\n'; at++)
         if (spelling_step(string.rule, &string.spelling, *at) != SPELLING_TAKEN)
@@ -334,7 +351,7 @@ void frame_advance(Machine *machine, Frame frame, int symbol) {
         return;
     }
     values_advance(machine, frame, symbol);
-    if (!values_may_end(&frame))
+    if (!frame_may_end(&frame))
         return;
     frame_advance(machine, frame_at(machine, frame.parent), symbol);
     if (frame.kind == FRAME_STRING && symbol == '<')
@@ -382,7 +399,7 @@ Place machine_step(Machine *machine, Place place, int symbol) {
 bool machine_may_end(const Machine *machine, Place place) {
     for (size_t i = 0; i < reading_count(machine, place); i++) {
         Frame frame = reading(machine, place, i);
-        if (values_may_end(&frame))
+        if (frame_may_end(&frame))
             frame = frame_at(machine, frame.parent);
         if (frame.kind >= FRAME_TOOL && turn_may_end(&frame))
             return true;
@@ -417,7 +434,13 @@ static bool takes_plain_text(Machine *machine, Frame frame) {
     return takes;
 }
 
-static bool frame_is_open(const Frame *frame, uint32_t *room) {
+/* Under a greatest length, a text could fill it and so be left with an earlier one's end. */
+static bool frame_is_open(const Machine *machine, const Frame *frame, uint32_t *room) {
+    if (frame->kind == FRAME_DISTINCT) {
+        Frame inner = frame_at(machine, frame->distinct.inner);
+        return frame_is_open(machine, &inner, room) &&
+               (*room == UNLIMITED || distinct_is_new(frame));
+    }
     *room = UNLIMITED;
     return frame->kind == FRAME_PROSE ||
            (frame->kind == FRAME_STRING && spelling_is_open(frame->rule, &frame->spelling, room));
@@ -444,14 +467,14 @@ bool machine_is_open(Machine *machine, Place place, uint32_t *room) {
     *room = 0;
     for (size_t i = 0; i < count; i++) {
         Frame frame = reading(machine, place, i);
-        if (frame_is_open(&frame, &own)) {
+        if (frame_is_open(machine, &frame, &own)) {
             open = true;
             *room = MAX(*room, own);
         }
     }
     for (size_t i = 0; open && *room != UNLIMITED && i < count; i++) {
         Frame frame = reading(machine, place, i);
-        open = frame_is_open(&frame, &own) || !takes_plain_text(machine, frame);
+        open = frame_is_open(machine, &frame, &own) || !takes_plain_text(machine, frame);
     }
     return open;
 }

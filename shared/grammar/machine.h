@@ -12,6 +12,10 @@ typedef struct {
     InternPool pool;
     IdList next; /* the frames that a step has led to */
     int spare;   /* how many more readings the step may open */
+
+    /* A distinct string makes a new place of every text. For a mask, one that is already new may
+     * forget its text, and then nothing can follow its closing quote. */
+    bool may_forget, forgot;
 } Machine;
 
 typedef uint32_t Place; /* 0 is none */

@@ -117,6 +117,12 @@ static bool holds_between(const NumberRange *range, Decimal below, Decimal above
            range->least < BEYOND && -BEYOND < range->most;
 }
 
+bool range_has_at_least(const NumberRange *range, uint32_t count) {
+    Decimal gaps = (Decimal)count - 1;
+    return gaps <= 0 || ((range->most - range->least) / range->step >= gaps &&
+                         meets(range, range->least + gaps * range->step, range->most));
+}
+
 bool range_holds(const NumberRange *range, json_object *number) {
     bool exact;
     double value = json_object_get_double(number);

@@ -20,6 +20,7 @@ void range_limit(NumberRange *range, json_object *bound, bool upper, bool exclus
 /* False if the step is not positive, or is too fine or too large. */
 bool range_limit_to_multiples(NumberRange *range, json_object *step);
 bool range_is_empty(const NumberRange *range);
+bool range_has_at_least(const NumberRange *range, uint32_t count);
 bool range_holds(const NumberRange *range, json_object *number);
 
 /* How much of a number has been read; zeroed at first. It has no padding, as it is hashed. */

@@ -4,26 +4,22 @@
 #include <string.h>
 
 #include "base/memory.h"
-
-/* Patterns */
+#include "grammar/charset.h"
 
 enum { MAX_PATTERN_BYTES = 4096, MAX_GROUP_DEPTH = 64, MAX_REPEATS = 100000 };
+
+enum { IGNORES_CASE = 1, DOT_TAKES_ALL = 2, VERBOSE = 4, NO_EFFECT = 8 };
 
 typedef struct {
     Store *store;
     const char *text;
     size_t length, at;
     int depth, look_aheads; /* so far, beyond the leading ones */
+    unsigned flags;
+    bool is_wide; /* what is being read may match too much, but not too little; else the reverse */
+    PatternUse use;
     const char *fault;
 } PatternParser;
-
-static const CodeRange digits[] = {{'0', '9'}},
-                       word_characters[] = {{'0', '9'}, {'A', 'Z'}, {'_', '_'}, {'a', 'z'}},
-                       line_ends[] = {{'\n', '\n'}, {'\r', '\r'}, {0x2028, 0x2029}},
-                       spaces[] = {{'\t', '\r'},     {' ', ' '},       {0xA0, 0xA0},
-                                   {0x1680, 0x1680}, {0x2000, 0x200A}, {0x2028, 0x2029},
-                                   {0x202F, 0x202F}, {0x205F, 0x205F}, {0x3000, 0x3000},
-                                   {0xFEFF, 0xFEFF}};
 
 static bool more(const PatternParser *parser) {
     return !parser->fault && parser->at < parser->length;
@@ -55,132 +51,228 @@ static const Term *new_term(PatternParser *parser, Term term) {
     return store_copy(parser->store, &term, sizeof term);
 }
 
-static void add_range(Buffer *set, uint32_t first, uint32_t last) {
-    buffer_add(set, &(CodeRange){first, last}, sizeof(CodeRange));
+/* Frees the set. */
+static const Term *set_term(PatternParser *parser, Buffer *set) {
+    charset_finish(set);
+    Term term = {SET, .ranges = store_copy(parser->store, set->data, set->length),
+                 .range_count = set->length / sizeof(CodeRange)};
+    buffer_free(set);
+    return new_term(parser, term);
 }
 
-/* The ranges ascend by their first code point. */
-static void add_ranges(Buffer *set, const CodeRange *ranges, size_t bytes, bool negated) {
-    uint32_t next = 0;
-    for (size_t i = 0; i < bytes / sizeof *ranges; i++) {
-        if (!negated)
-            add_range(set, ranges[i].first, ranges[i].last);
-        else if (next < ranges[i].first)
-            add_range(set, next, ranges[i].first - 1);
-        next = MAX(next, ranges[i].last + 1);
-    }
-    if (negated && next <= LAST_CODE_POINT)
-        add_range(set, next, LAST_CODE_POINT);
-}
+/* Characters and classes */
 
+/* So many digits, or any number of them in braces. */
 static uint32_t take_hex(PatternParser *parser, int count) {
+    bool has_braces = take(parser, "{");
     uint32_t value = 0;
-    while (count--) {
+    do {
         uint32_t digit = take_character(parser);
-        if (digit > 'f' || !isxdigit((int)digit))
-            fail(parser, "an escape is malformed");
         value = 16 * value + (digit <= '9' ? digit : digit + 9) % 16;
-    }
-    return value;
+        if (digit > 'f' || !isxdigit((int)digit) || value > LAST_CODE_POINT)
+            fail(parser, "an escape is malformed");
+    } while (!parser->fault && (has_braces ? !take(parser, "}") : --count));
+    return parser->fault ? 0 : value;
 }
 
-/* Adds one character, which it gives, or a class such as \d, for which it gives -1. */
+static void take_property(PatternParser *parser, Buffer *set, bool wide) {
+    char name[64] = {0};
+    bool has_braces = take(parser, "{");
+    for (size_t length = 0; !parser->fault && (has_braces ? !take(parser, "}") : !length);) {
+        uint32_t code = take_character(parser);
+        if (length + 1 == sizeof name || code > 'z' ||
+            !(isalnum((int)code) || code == '_' || code == '='))
+            fail(parser, "a Unicode property is malformed");
+        else
+            name[length++] = (char)code;
+    }
+    if (!parser->fault && !charset_add_property(parser->store, set, name, wide))
+        fail(parser, "it has an unknown Unicode property");
+}
+
+/* After the backslash and the letter, whose capital stands for all other characters. */
+static void take_shorthand(PatternParser *parser, Buffer *set, int letter) {
+    Buffer members = {0};
+    bool negated = isupper(letter), wide = parser->is_wide != negated;
+    if (tolower(letter) == 'p')
+        take_property(parser, &members, wide);
+    else
+        charset_add_shorthand(parser->store, &members, tolower(letter), wide);
+    if (parser->flags & IGNORES_CASE && letter == 'P')
+        charset_add_cases(parser->store, &members, wide);
+    charset_take(set, &members, negated);
+}
+
+/* Adds one character, which it gives, or a class such as \d, for which it gives minus its letter.
+ */
 static int32_t take_member(PatternParser *parser, Buffer *set) {
     static const char letters[] = "tnvfr";
     bool escaped = take(parser, "\\");
     uint32_t code = take_character(parser);
     if (escaped && code < 0x80 && isalnum((int)code)) {
-        int lower = tolower((int)code);
-        if (lower == 'd')
-            return add_ranges(set, digits, sizeof digits, code == 'D'), -1;
-        if (lower == 'w')
-            return add_ranges(set, word_characters, sizeof word_characters, code == 'W'), -1;
-        if (lower == 's')
-            return add_ranges(set, spaces, sizeof spaces, code == 'S'), -1;
-        if (code == 'x' || code == 'u')
-            code = take_hex(parser, code == 'x' ? 2 : 4);
+        if (strchr("dswp", tolower((int)code)))
+            return take_shorthand(parser, set, (int)code), -(int32_t)code;
+        if (code == 'x' || code == 'u' || code == 'U')
+            code = take_hex(parser, code == 'x' ? 2 : code == 'u' ? 4 : 8);
         else if (strchr(letters, (int)code))
             code = '\t' + (uint32_t)(strchr(letters, (int)code) - letters);
-        else if (code == '0')
+        else if (code == '0' && !(more(parser) && isdigit((uint8_t)parser->text[parser->at])))
             code = 0;
         else
             fail(parser, "it has a back-reference, a word boundary or an unknown escape");
     }
-    add_range(set, code, code);
+    charset_add(set, code, code);
     return (int32_t)code;
 }
 
-static int compare_ranges(const void *a, const void *b) {
-    return (int)((const CodeRange *)a)->first - (int)((const CodeRange *)b)->first;
-}
-
-/* After the opening bracket. */
+/* After the opening bracket. Every dialect takes all characters for [\s\S] and its like. */
 static void take_class(PatternParser *parser, Buffer *set) {
-    AUTO(buffer_free) Buffer members = {0};
-    bool negated = take(parser, "^");
+    Buffer members = {0};
+    bool negated = take(parser, "^"), has_shorthand[128] = {0};
+    parser->is_wide ^= negated;
+    if (parser->use == MATCHED_WHOLE && take(parser, "]"))
+        charset_add(&members, ']', ']');
     while (!parser->fault && !take(parser, "]")) {
+        if (parser->use == MATCHED_WHOLE && sees(parser, "[:"))
+            fail(parser, "it has a POSIX class");
         int32_t first = take_member(parser, &members);
+        if (first < 0) {
+            has_shorthand[-first] = true;
+            if (tolower(-first) != 'p' && has_shorthand[-first ^ ('a' - 'A')])
+                charset_add(&members, 0, LAST_CODE_POINT);
+        }
         if (first < 0 || sees(parser, "-]") || !take(parser, "-"))
             continue;
         int32_t last = take_member(parser, &members);
         if (last < 0)
-            add_range(&members, '-', '-');
+            charset_add(&members, '-', '-');
         else if (last < first)
             fail(parser, "a range runs backwards");
         else
-            add_range(&members, (uint32_t)first, (uint32_t)last);
+            charset_add(&members, (uint32_t)first, (uint32_t)last);
     }
-    if (members.length)
-        qsort(members.data, members.length / sizeof(CodeRange), sizeof(CodeRange), compare_ranges);
-    add_ranges(set, (const CodeRange *)members.data, members.length, negated);
+    if (parser->flags & IGNORES_CASE)
+        charset_add_cases(parser->store, &members, parser->is_wide);
+    parser->is_wide ^= negated;
+    charset_take(set, &members, negated);
+}
+
+static const Term *take_set(PatternParser *parser) {
+    Buffer set = {0};
+    if (take(parser, "[")) {
+        take_class(parser, &set);
+    } else if (!take(parser, ".")) {
+        int32_t code = take_member(parser, &set);
+        if (parser->flags & IGNORES_CASE && (code >= 0 || code == -'p'))
+            charset_add_cases(parser->store, &set, parser->is_wide);
+    } else if (parser->flags & DOT_TAKES_ALL) {
+        charset_add(&set, 0, LAST_CODE_POINT);
+    } else {
+        charset_add_shorthand(parser->store, &set, '.', parser->is_wide);
+    }
+    return set_term(parser, &set);
+}
+
+/* Groups and repeats */
+
+static void skip_layout(PatternParser *parser) {
+    for (bool in_comment = false; parser->flags & VERBOSE && more(parser); parser->at++) {
+        uint8_t byte = (uint8_t)parser->text[parser->at];
+        in_comment = byte == '#' || (in_comment && byte != '\n');
+        if (!in_comment && !isspace(byte))
+            return;
+    }
+}
+
+/* Takes the likes of "(?i-s" and then `closer`, or nothing. */
+static bool take_flags(PatternParser *parser, const char *closer) {
+    size_t start = parser->at;
+    unsigned flags = parser->flags;
+    if (!take(parser, "(?"))
+        return false;
+    for (bool clears = false; !take(parser, closer);) {
+        clears |= take(parser, "-");
+        if (take(parser, "m") && !clears)
+            fail(parser, "it has the flag m");
+        unsigned flag = take(parser, "i")   ? IGNORES_CASE
+                        : take(parser, "s") ? DOT_TAKES_ALL
+                        : take(parser, "x") ? VERBOSE
+                        : take(parser, "u") ? NO_EFFECT
+                                            : 0;
+        if (!flag && !sees(parser, closer)) {
+            parser->at = start;
+            return false;
+        }
+        flags = clears ? flags & ~flag : flags | flag;
+    }
+    parser->flags = flags;
+    return true;
 }
 
 static const Term *take_choice(PatternParser *parser);
 
-/* After what opens it. */
-static const Term *take_group(PatternParser *parser) {
+/* After what opens it. `outer` are the flags that hold again after it. */
+static const Term *take_group(PatternParser *parser, unsigned outer) {
     if (++parser->depth > MAX_GROUP_DEPTH)
         fail(parser, "its groups nest too deeply");
     const Term *inside = take_choice(parser);
     if (!take(parser, ")"))
         fail(parser, "a group is not closed");
     parser->depth--;
+    parser->flags = outer;
     return inside;
 }
 
+static const Term *take_look_ahead(PatternParser *parser, bool wanted) {
+    parser->is_wide ^= !wanted;
+    const Term *inside = take_group(parser, parser->flags);
+    parser->is_wide ^= !wanted;
+    return inside;
+}
+
+/* Python's $ also matches before a last newline. */
+static const Term *dollar(PatternParser *parser) {
+    static const Term end = {.kind = END}, newline = {WORD, .word = "\n"};
+    static const Term maybe = {REPEAT, &newline, .most = 1};
+    static const Term last_line = {SEQUENCE, &maybe, .right = &end};
+    return parser->is_wide ? &last_line : &end;
+}
+
 static const Term *take_atom(PatternParser *parser) {
-    if (sees(parser, "^") && parser->look_aheads)
-        fail(parser, "it has a ^ inside or after a look-ahead");
-    if (take(parser, "^"))
+    unsigned flags = parser->flags;
+    if (take(parser, "^") || take(parser, "\\A")) {
+        if (parser->look_aheads)
+            fail(parser, "it has a ^ inside or after a look-ahead");
         return new_term(parser, (Term){.kind = START});
+    }
     if (take(parser, "$"))
+        return dollar(parser);
+    if (take(parser, "\\Z") || take(parser, "\\z"))
         return new_term(parser, (Term){.kind = END});
     bool wanted = take(parser, "(?=");
     if (wanted || take(parser, "(?!")) {
         parser->look_aheads++;
-        return new_term(parser, (Term){wanted ? AHEAD : NOT_AHEAD, .left = take_group(parser)});
+        return new_term(
+            parser, (Term){wanted ? AHEAD : NOT_AHEAD, .left = take_look_ahead(parser, wanted)});
     }
     if (sees(parser, "(?<=") || sees(parser, "(?<!"))
         fail(parser, "it has a look-behind");
     if (take(parser, "(?<") || take(parser, "(?P<")) {
         while (!parser->fault && take_character(parser) != '>')
             continue;
-        return take_group(parser);
+        return take_group(parser, flags);
     }
-    if (take(parser, "(?:") || take(parser, "("))
-        return take_group(parser);
+    if (take_flags(parser, ")"))
+        return new_term(parser, (Term){.kind = EMPTY});
+    if (take_flags(parser, ":"))
+        return take_group(parser, flags);
+    if (sees(parser, "(?"))
+        fail(parser, "it has an unknown flag or kind of group");
+    if (take(parser, "("))
+        return take_group(parser, flags);
     if (sees(parser, "*") || sees(parser, "+") || sees(parser, "?"))
-        fail(parser, "it has inline flags, or repeats nothing");
-    AUTO(buffer_free) Buffer set = {0};
-    if (take(parser, "["))
-        take_class(parser, &set);
-    else if (take(parser, "."))
-        add_ranges(&set, line_ends, sizeof line_ends, true);
-    else
-        take_member(parser, &set);
-    Term term = {SET, .ranges = store_copy(parser->store, set.data, set.length),
-                 .range_count = set.length / sizeof(CodeRange)};
-    return new_term(parser, term);
+        fail(parser, "it repeats nothing, or has a possessive repeat");
+    return take_set(parser);
 }
 
 static int take_count(PatternParser *parser) {
@@ -199,7 +291,8 @@ static bool take_quantifier(PatternParser *parser, int *least, int *most) {
     *most = sees(parser, "?") ? 1 : ENDLESS;
     if (take(parser, "*") || take(parser, "+") || take(parser, "?"))
         return true;
-    if (take(parser, "{") && (*least = take_count(parser)) != ENDLESS) {
+    bool lacks_least = parser->use == MATCHED_WHOLE && sees(parser, "{,");
+    if (take(parser, "{") && (*least = lacks_least ? 0 : take_count(parser)) != ENDLESS) {
         *most = take(parser, ",") ? take_count(parser) : *least;
         if (*most != ENDLESS && *most < *least)
             fail(parser, "a count runs backwards");
@@ -212,10 +305,12 @@ static bool take_quantifier(PatternParser *parser, int *least, int *most) {
 
 static const Term *take_sequence(PatternParser *parser) {
     const Term *sequence = new_term(parser, (Term){.kind = EMPTY});
-    while (more(parser) && !sees(parser, "|") && !sees(parser, ")")) {
+    for (skip_layout(parser); more(parser) && !sees(parser, "|") && !sees(parser, ")");
+         skip_layout(parser)) {
         int look_aheads = parser->look_aheads;
         const Term *term = take_atom(parser);
         Term repeat = {REPEAT, .left = term};
+        skip_layout(parser);
         if (take_quantifier(parser, &repeat.least, &repeat.most)) {
             take(parser, "?"); /* a lazy repeat matches the same strings */
             if (repeat.most == ENDLESS && parser->look_aheads > look_aheads)
@@ -258,27 +353,45 @@ static const Term *without_count(PatternParser *parser, const Term *whole, Patte
     return new_term(parser, (Term){SEQUENCE, start, .right = parts[2]});
 }
 
+/* Between ^ and $, in the form that without_count() looks for. */
+static const Term *anchored(PatternParser *parser, const Term *term) {
+    static const Term empty = {.kind = EMPTY}, start = {.kind = START}, end = {.kind = END};
+    static const Term opening = {SEQUENCE, &empty, .right = &start};
+    if (term->kind == SEQUENCE && term->left->kind == EMPTY)
+        term = term->right;
+    const Term *begun = new_term(parser, (Term){SEQUENCE, &opening, .right = term});
+    return new_term(parser, (Term){SEQUENCE, begun, .right = &end});
+}
+
 /* Look-aheads at the very start are the usual kind, and cost less as patterns of their own. */
 static const Dfa *take_pattern(PatternParser *parser, Pattern *lengths) {
     const Dfa *ahead = &dfa_anything;
+    while (take_flags(parser, ")"))
+        continue;
     bool looks_ahead = (sees(parser, "^(?=") || sees(parser, "^(?!")) && take(parser, "^");
     for (bool wanted; looks_ahead && ((wanted = take(parser, "(?=")) || take(parser, "(?!"));) {
-        const Dfa *inside = automaton_of(parser, take_group(parser), true);
+        const Dfa *inside = automaton_of(parser, take_look_ahead(parser, wanted), true);
         ahead = (wanted ? dfa_both : dfa_without)(parser->store, ahead, inside);
     }
-    const Term *term =
-        looks_ahead ? take_sequence(parser) : without_count(parser, take_choice(parser), lengths);
+    const Term *term = looks_ahead ? take_sequence(parser) : take_choice(parser);
     if (more(parser))
         fail(parser, sees(parser, ")") ? "a group is not opened"
                                        : "it has a look-ahead in one of its alternatives");
-    return dfa_both(parser->store, ahead, automaton_of(parser, term, looks_ahead));
+    bool is_whole = parser->use == MATCHED_WHOLE;
+    if (is_whole || parser->use == FOUND_BY_ALL)
+        term = without_count(parser, term, lengths);
+    if (is_whole)
+        term = without_count(parser, anchored(parser, term), lengths);
+    return dfa_both(parser->store, ahead, automaton_of(parser, term, looks_ahead || is_whole));
 }
 
-const Pattern *pattern_compile(Store *store, const char *text, size_t length, const char **fault) {
-    PatternParser parser = {.store = store, .text = text, .length = length};
+const Pattern *pattern_compile(Store *store, const char *text, size_t length, PatternUse use,
+                               const char **fault) {
+    PatternParser parser = {
+        .store = store, .text = text, .length = length, .is_wide = use == FOUND_BY_ANY, .use = use};
     if (length > MAX_PATTERN_BYTES)
-        fail(&parser, "it is too long");
-    void **memo = store_memo(store, 'p', text, length);
+        fail(&parser, "it is longer than 4096 bytes");
+    void **memo = store_memo(store, (char)('0' + use), text, length);
     Pattern pattern = {.most = UINT32_MAX};
     if (!*memo && (pattern.dfa = take_pattern(&parser, &pattern)))
         *memo = store_copy(store, &pattern, sizeof pattern);
@@ -288,140 +401,7 @@ const Pattern *pattern_compile(Store *store, const char *text, size_t length, co
 
 const Dfa *pattern_builtin(Store *store, const char *text) {
     const char *fault;
-    const Pattern *pattern = pattern_compile(store, text, strlen(text), &fault);
+    const Pattern *pattern = pattern_compile(store, text, strlen(text), FOUND_BY_ALL, &fault);
     REQUIRE(!pattern || (!pattern->least && pattern->most == UINT32_MAX));
     return pattern ? pattern->dfa : NULL;
-}
-
-/* Formats */
-
-/* clang-format off */
-
-#define WHOLE(pattern) "^(" pattern ")$"
-#define HEX "[0-9a-fA-F]"
-
-/* RFC 3339, without year 0 and leap seconds, which Python's types can't hold. Runs of digits are
- * bounded, so that a model can't stay in one. */
-#define FOURS "(0[48]|[2468][048]|[13579][26])"
-#define DAY "((0[1-9]|1[0-2])-(0[1-9]|1\\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-#define DATE "(\\d{4}-" DAY "|(\\d\\d" FOURS "|" FOURS "00)-02-29)"
-#define DATED(rest) "^(?!0000)" DATE rest "$"
-#define CLOCK "([01]\\d|2[0-3]):[0-5]\\d"
-#define SECONDS "(:[0-5]\\d(\\.\\d{1,9})?)"
-#define ZONE "(Z|[+-]" CLOCK ")"
-#define UNITS(a, b, c) \
-    "(\\d{1,6}(" a "(\\d{1,6}" b "(\\d{1,6}" c ")?)?|" b "(\\d{1,6}" c ")?|" c "))"
-#define DURATION \
-    "P(" UNITS("Y", "M", "D") "(T" UNITS("H", "M", "S") ")?|T" UNITS("H", "M", "S") "|\\d{1,6}W)"
-
-#define UUID(version, variant) \
-    WHOLE(HEX "{8}-" HEX "{4}-" version HEX "{3}-" variant HEX "{3}-" HEX "{12}")
-#define UUID_OF(version) {"uuid" version, UUID(version, "[89abAB]"), .plausible = ANY_UUID}
-#define ANY_UUID "^(urn:uuid:)?[-{}0-9a-fA-F]{32,}$"
-
-#define OCTET "(25[0-5]|2[0-4]\\d|1\\d\\d|[1-9]?\\d)"
-#define IPV4 "((" OCTET "\\.){3}" OCTET ")"
-#define GROUP HEX "{1,4}"
-#define UP_TO(more) "(" GROUP "(:" GROUP "){0," #more "})?"
-#define IPV6 \
-    "(::(" UP_TO(6) "|(ffff:|FFFF:)?" IPV4 ")|" GROUP "(::" UP_TO(5) "|:" GROUP "(::" UP_TO(4) \
-    "|:" GROUP "(::" UP_TO(3) "|:" GROUP "(::" UP_TO(2) "|:" GROUP "(::" UP_TO(1) \
-    "|:" GROUP "(::" UP_TO(0) "|:" GROUP "(::|:" GROUP "))))))))"
-#define CIDR4 IPV4 "/(3[0-2]|[12]?\\d)"
-#define CIDR6 IPV6 "/(12[0-8]|1[01]\\d|[1-9]?\\d)"
-#define ANY_IPV4 "^[\\d.]+(/.*)?$"
-#define ANY_IPV6 "^[0-9a-fA-F]*:[0-9a-fA-F]*:"
-
-/* RFC 1123. The last label begins with a letter, or a name could pass for an address. */
-#define LABEL_REST "([a-zA-Z0-9-]*[a-zA-Z0-9])?"
-#define LABEL "[a-zA-Z0-9]" LABEL_REST
-#define SHORT_LABELS "[^.]{1,63}(\\.[^.]{1,63})*$"
-#define HOSTNAME "^(?=" SHORT_LABELS ")(" LABEL "\\.)*[a-zA-Z]" LABEL_REST "$"
-#define ANY_HOSTNAME "^[^ @:/]+$"
-
-/* RFC 5321's dot-atom, at a domain with a dot. IDNA keeps labels that begin ??-- for xn--. */
-#define ATOM "[\\w!#$%&'*+/=?^`{|}~-]+"
-#define EMAIL \
-    "^(?=[^@]{1,64}@" SHORT_LABELS ")(?![^@]*@(.*\\.)?([^x.][^.]|x[^n.])--)" \
-    ATOM "(\\." ATOM ")*@(" LABEL "\\.)+[a-zA-Z]{2,}$"
-
-/* RFC 3986, as far as WHATWG's parser agrees: the web's schemes need a host, and file: takes no
- * user or port. `more` has the further characters of an IRI. */
-#define IN_URI(more) "([\\w.~!$&'()*+,;=" more "-]|%" HEX HEX ")"
-#define PORT "(\\d{1,4}|[1-5]\\d{4}|6[0-4]\\d{3}|65[0-4]\\d\\d|655[0-2]\\d|6553[0-5])"
-#define HOST "(([\\w-]+\\.)*[a-zA-Z_][\\w-]*|" IPV4 "|\\[" IPV6 "\\])(:" PORT ")?"
-#define USER "(([\\w.~!$&'()*+;=:-]|%" HEX HEX ")+@)?"
-#define SCHEME "[a-z][a-z0-9+.-]{0,31}:"
-#define PATH(more) "(/" IN_URI(":@/" more) "*)?"
-#define QUERY(more) "(\\?" IN_URI(":@/?" more) "*)?(#" IN_URI(":@/?" more) "*)?$"
-#define URI_START "^(?!(https?|wss?|ftp):(/?([^/]|$)|///))(?!file://[^/?#]*[:@])"
-#define AFTER_SCHEME(more) "(//" USER HOST "|(/|///)?" IN_URI(":@" more) "+)"
-#define URI(more) URI_START SCHEME AFTER_SCHEME(more) PATH(more) QUERY(more)
-#define REFERENCE(more) \
-    URI_START "((" SCHEME AFTER_SCHEME(more) "|//" USER HOST "|/" IN_URI(":@" more) "+|" \
-    IN_URI("@" more) "+)" PATH(more) "|/?)" QUERY(more)
-#define BEYOND_ASCII "\\u00a0-\\ud7ff"
-#define ANY_URI "^[a-zA-Z][a-zA-Z0-9+.-]*:"
-
-/* RFC 6570 and RFC 6901. */
-#define VARIABLE "[a-zA-Z0-9]\\w*(\\*|:[1-9]\\d{0,2})?"
-#define TEMPLATE "([\\w.~!$&()*+,;=:@/?#-]|%" HEX HEX "|\\{[+#./;?&]?" VARIABLE "(," VARIABLE ")*\\})*"
-#define POINTER "(/([^~]|~[01])*)?"
-
-#define BASE64(more) \
-    WHOLE("([a-zA-Z0-9" more "]{4})*([a-zA-Z0-9" more "]{2}([a-zA-Z0-9" more "]|=)=)?")
-
-static const StringFormat formats[] = {
-    {"date-time", DATED("T" CLOCK SECONDS ZONE), "^" DATE "[Tt ][^@]*$",
-     .local = DATED("T" CLOCK SECONDS "?Z?")},
-    {"date", DATED(""), .plausible = WHOLE(DATE)},
-    {"time", WHOLE(CLOCK SECONDS ZONE), "^" CLOCK, .local = WHOLE(CLOCK SECONDS "?")},
-    {"duration", WHOLE(DURATION), .plausible = "^[-+]?[Pp]"},
-    {"email", EMAIL, "@", .longest = 254},
-    {"idn-email", EMAIL, "@", .longest = 254},
-    {"hostname", HOSTNAME, ANY_HOSTNAME, .longest = 253},
-    {"idn-hostname", HOSTNAME, ANY_HOSTNAME, .longest = 253},
-    {"ipv4", .written = WHOLE(IPV4)},
-    {"ipv6", WHOLE(IPV6), .plausible = ANY_IPV6},
-    {"uuid", UUID(HEX, HEX), .plausible = ANY_UUID},
-    {"uri", URI(""), .plausible = ANY_URI},
-    {"iri", URI(BEYOND_ASCII), .plausible = ANY_URI},
-    {"uri-reference", REFERENCE(""), .plausible = ""},
-    {"iri-reference", REFERENCE(BEYOND_ASCII), .plausible = ""},
-    {"uri-template", WHOLE(TEMPLATE), .plausible = ""},
-    {"json-pointer", .written = WHOLE(POINTER)},
-    {"relative-json-pointer", WHOLE("[1-9]?\\d(#|" POINTER ")"), .plausible = "^\\d"},
-};
-
-/* Those of pydantic and zod. The two don't always mean the same by a name, and zod says what it means
- * with a pattern. */
-static const StringFormat library_formats[] = {
-    UUID_OF("1"), UUID_OF("3"), UUID_OF("4"), UUID_OF("5"), UUID_OF("6"), UUID_OF("7"), UUID_OF("8"),
-    {"name-email", EMAIL, "@", .longest = 254},
-    {"url", URI(""), .plausible = ANY_URI},
-    {"multi-host-uri", URI_START SCHEME "//" USER HOST "(," HOST ")*" PATH("") QUERY(""),
-     .plausible = ANY_URI},
-    {"ipvanyaddress", WHOLE(IPV4 "|" IPV6), .plausible = ANY_IPV4 "|" ANY_IPV6},
-    {"ipv4interface", WHOLE(CIDR4), .plausible = ANY_IPV4},
-    {"ipv6interface", WHOLE(CIDR6), .plausible = ANY_IPV6},
-    {"ipvanyinterface", WHOLE(CIDR4 "|" CIDR6), .plausible = ANY_IPV4 "|" ANY_IPV6},
-    {"ipv4network", WHOLE(CIDR4), .plausible = ANY_IPV4},
-    {"ipv6network", WHOLE(CIDR6), .plausible = ANY_IPV6},
-    {"ipvanynetwork", WHOLE(CIDR4 "|" CIDR6), .plausible = ANY_IPV4 "|" ANY_IPV6},
-    {"base64", BASE64("+/"), .plausible = ""},
-    {"base64url", BASE64("_-"), .plausible = ""},
-};
-
-/* clang-format on */
-
-static const StringFormat *find(const StringFormat *list, size_t count, const char *name) {
-    for (size_t i = 0; i < count; i++)
-        if (strcmp(list[i].name, name) == 0)
-            return &list[i];
-    return NULL;
-}
-
-const StringFormat *format_named(const char *name, bool has_pattern) {
-    const StringFormat *found = find(formats, COUNT_OF(formats), name);
-    return found || has_pattern ? found : find(library_formats, COUNT_OF(library_formats), name);
 }

@@ -5,10 +5,11 @@
 #include "base/memory.h"
 
 void shapes_init(Shapes *shapes, int64_t work) {
-    *shapes = (Shapes){
-        .store = {.work = work},
-        .kept = json_tokener_parse("[false, true, {'type': 'string'}, {'properties': {}}]"),
-        .spare_work = 2 * (int64_t)COMPILE_WORK};
+    *shapes =
+        (Shapes){.store = {.work = work},
+                 .kept = json_tokener_parse("[false, true, {'type': 'string'}, {'properties': {}}, "
+                                            "{'type': ['string', 'integer', 'boolean', 'null']}]"),
+                 .spare_work = 2 * (int64_t)COMPILE_WORK};
 }
 
 void shapes_free(Shapes *shapes) {
@@ -92,14 +93,27 @@ static uint32_t array_height(const Form *form) {
     return inner + 1;
 }
 
-static uint32_t object_height(const Form *form) {
-    uint32_t inner = 0, lowest = form->other_keys ? form->others->height : NEVER;
+bool form_can_fill(const Form *form, uint32_t count, uint32_t rank, uint32_t height) {
+    for (uint32_t i = 0; count < form->least && i < form->unlisted_count; i++)
+        if (form->unlisted[i].suffices && form->unlisted[i].value->height <= height)
+            return true;
+    for (uint32_t i = 0; count < form->least && i < form->members.count; i++)
+        count +=
+            form->members.items[i].rank >= rank && form->members.items[i].value->height <= height;
+    return count >= form->least;
+}
+
+static uint32_t object_height(Store *store, const Form *form) {
+    uint32_t inner = 0;
     for (uint32_t i = 0; i < form->members.count; i++) {
         const Word *member = &form->members.items[i];
         inner = member->required ? MAX(inner, member->value->height) : inner;
-        lowest = MIN(lowest, member->value->height);
     }
-    return MAX(inner, form->least ? lowest : 0) + 1;
+    while (inner < NEVER && !form_can_fill(form, 0, 0, inner)) {
+        store_spend(store, form->members.count / 4);
+        inner++;
+    }
+    return inner + 1;
 }
 
 static uint32_t form_height(Store *store, const Form *form) {
@@ -107,7 +121,7 @@ static uint32_t form_height(Store *store, const Form *form) {
         return 0;
     bool array = form->kind == FORM_ARRAY;
     store_spend(store, (array ? form->prefix_count : form->members.count) / 4);
-    return MIN(NEVER, array ? array_height(form) : object_height(form));
+    return MIN(NEVER, array ? array_height(form) : object_height(store, form));
 }
 
 /* Each pass settles the shapes of one more height, so there are at most NEVER and a last. */
@@ -180,14 +194,18 @@ static bool object_misses(Store *store, const Form *written, const Form *other) 
         const Word *member = &written->members.items[i];
         const Word *twin = member_named(store, other, member->name);
         const Shape *allowed = twin ? twin->value : other->others;
-        if (member->required && (has_only_literals_outside(store, member->value, allowed) ||
-                                 has_only_literals_outside(store, allowed, member->value)))
+        if (member->required && (twin || !other->has_patterns) &&
+            (has_only_literals_outside(store, member->value, allowed) ||
+             has_only_literals_outside(store, allowed, member->value)))
             return true;
     }
-    for (uint32_t i = 0; i < other->members.count && store_spend(store, 1); i++)
-        if (other->members.items[i].required && !written->other_keys &&
-            !member_named(store, written, other->members.items[i].name))
+    for (uint32_t i = 0; i < other->members.count && store_spend(store, 1); i++) {
+        if (!other->members.items[i].required)
+            continue;
+        const Word *own = member_named(store, written, other->members.items[i].name);
+        if (own ? !own->value->forms && !own->value->literals.count : !written->unlisted_count)
             return true;
+    }
     return false;
 }
 

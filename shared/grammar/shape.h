@@ -39,6 +39,14 @@ typedef struct {
     uint32_t count;
 } Words;
 
+/* Members that are not listed, and whose keys match the same of a schema's patterns. */
+typedef struct {
+    const StringRule *keys;
+    const StringRule *bare_keys; /* those of them that SYNTAX_GEMMA does not quote, or NULL */
+    Shape *value;
+    bool suffices; /* it has keys enough for the fewest members that the object may have */
+} OtherMembers;
+
 typedef enum { FORM_NUMBER, FORM_STRING, FORM_ARRAY, FORM_OBJECT } FormKind;
 
 typedef struct Form {
@@ -48,7 +56,11 @@ typedef struct Form {
     uint32_t branch;      /* which way through the schema's choices led here */
     uint32_t height;      /* the least nesting of a value */
     uint32_t least, most; /* items or members */
-    Shape *others;        /* of items after the prefix, or of members that are not listed */
+    /* Of items after the prefix, or of members that are not listed and match no pattern. */
+    Shape *others;
+    /* No two items are equal; or the keys of other members differ, until there are `least`. Such
+     * values have one spelling each. */
+    bool distinct;
     union {
         NumberRange range;
         struct {
@@ -62,10 +74,10 @@ typedef struct Form {
         struct {
             Words members;
             uint32_t ranks, required_count;
-            const StringRule *other_keys; /* NULL if only the listed members are written */
-            const StringRule
-                *bare_keys;     /* those of them that SYNTAX_GEMMA does not quote, or NULL */
+            OtherMembers *unlisted; /* the kinds that are written */
+            uint32_t unlisted_count;
             bool lists_members; /* and says nothing of others */
+            bool has_patterns;
             bool ordered;
         };
     };
@@ -79,10 +91,17 @@ struct Shape {
     json_object **schemas; /* a value fits them all */
     size_t schema_count;
     json_object *one_of; /* a schema among them whose branches must exclude each other */
+    bool negates_one_of; /* they don't, so each is joined with the negations of the others */
     bool expanded, is_listed;
 };
 
-typedef enum { SCHEMA_FALSE, SCHEMA_TRUE, SCHEMA_STRING, SCHEMA_NO_MEMBERS } FixedSchema;
+typedef enum {
+    SCHEMA_FALSE,
+    SCHEMA_TRUE,
+    SCHEMA_STRING,
+    SCHEMA_NO_MEMBERS,
+    SCHEMA_SCALAR
+} FixedSchema;
 
 typedef struct {
     Store store;
@@ -106,6 +125,10 @@ Form *shape_add_form(Shapes *shapes, Shape *shape, const Form *form);
 
 /* Whether a string or number may fit one of the shape's forms. Its literals are not looked at. */
 bool shape_forms_admit(const Shape *shape, json_object *value);
+
+/* Whether members of at most that height can fill the object, once it has `count`. Only the listed
+ * ones from that rank on are counted, and the others if they suffice. */
+bool form_can_fill(const Form *form, uint32_t count, uint32_t rank, uint32_t height);
 
 /* Sets every height, which shows what can be written at all, and how deep. */
 void shapes_measure(Shapes *shapes);

@@ -91,7 +91,7 @@ const StringRule *spelling_rule(Store *store, const Dfa *dfa, uint32_t least, ui
     uintptr_t key[] = {(uintptr_t)dfa, least, most};
     void **memo = store_memo(store, 's', key, sizeof key);
     if (dfa && !*memo) {
-        StringRule rule = {dfa, least, most, false, find_shortest(store, dfa, least), NULL};
+        StringRule rule = {dfa, least, most, .shortest = find_shortest(store, dfa, least)};
         if (rule.shortest)
             find_open(store, &rule);
         StringRule pair[] = {rule, rule};
@@ -102,6 +102,17 @@ const StringRule *spelling_rule(Store *store, const Dfa *dfa, uint32_t least, ui
     return *memo;
 }
 
+const StringRule *spelling_canonical(Store *store, const StringRule *quoted) {
+    static const CodeRange need_hex[] = {{0, 7}, {0x0B, 0x0B}, {0x0E, 0x1F}};
+    static const Term one = {SET, .ranges = need_hex, .range_count = COUNT_OF(need_hex)};
+    const Dfa *dfa = dfa_without(store, quoted->dfa, dfa_of_term(store, &one, false));
+    const StringRule *rule = spelling_rule(store, dfa, quoted->least, quoted->most);
+    StringRule *pair = rule ? store_copy(store, rule, 2 * sizeof *rule) : NULL;
+    if (pair)
+        pair->canonical = true;
+    return pair;
+}
+
 static bool can_end(const StringRule *rule, uint32_t state, uint32_t count) {
     size_t row = MIN(count, rule->least);
     uint32_t steps = rule->shortest[row * rule->dfa->state_count + state];
@@ -110,6 +121,28 @@ static bool can_end(const StringRule *rule, uint32_t state, uint32_t count) {
 
 bool spelling_is_possible(const StringRule *rule) {
     return can_end(rule, 0, 0);
+}
+
+/* Follows one path, along which each edge multiplies the strings by its width. */
+bool spelling_has_at_least(const StringRule *rule, uint32_t count) {
+    enum { LONGEST_PATH = 256 };
+    uint64_t ended = 0, going_on = spelling_is_possible(rule);
+    for (uint32_t state = 0, length = 0; going_on && length < LONGEST_PATH; length++) {
+        if (ended + going_on >= count)
+            return true;
+        ended += length >= rule->least && rule->dfa->states[state].accepts ? going_on : 0;
+        const DfaEdge *edge = dfa_edge(rule->dfa, state, 0);
+        uint32_t widest = 0;
+        for (uint32_t first = 0; first < FIRST_SURROGATE; first = edge++->last + 1) {
+            uint32_t width = MIN(edge->last + 1, FIRST_SURROGATE) - first;
+            if (width > widest && can_end(rule, edge->to, length + 1)) {
+                widest = width;
+                state = edge->to;
+            }
+        }
+        going_on *= widest;
+    }
+    return ended >= count;
 }
 
 bool spelling_admits(const StringRule *rule, const char *text, size_t length) {
@@ -213,16 +246,30 @@ static bool add_hex_digit(const StringRule *rule, Spelling *spelling, uint32_t b
            (missing || add_character(rule, spelling, first));
 }
 
+static const char escape_letters[] = "/\"\\bfnrt", escape_meanings[] = "/\"\\\b\f\n\r\t";
+
+static bool may_escape(const StringRule *rule, const Spelling *spelling) {
+    if (!rule->canonical)
+        return may_follow(rule, spelling, 0, LAST_CODE_POINT);
+    const char *meaning = escape_meanings + 1;
+    while (*meaning && !may_follow(rule, spelling, (uint32_t)*meaning, (uint32_t)*meaning))
+        meaning++;
+    return *meaning;
+}
+
 static bool add_escape(const StringRule *rule, Spelling *spelling, int byte) {
-    static const char letters[] = "\"\\/bfnrt", meanings[] = "\"\\/\b\f\n\r\t";
+    if (rule->canonical && (byte == 'u' || byte == '/'))
+        return false;
     if (byte == 'u') {
         spelling->phase = IN_HEX;
         spelling->partial = 0;
         spelling->missing = 4;
         return true;
     }
-    const char *letter = byte && spelling->phase == AFTER_BACKSLASH ? strchr(letters, byte) : NULL;
-    return letter && add_character(rule, spelling, (uint32_t)meanings[letter - letters]);
+    const char *letter =
+        byte && spelling->phase == AFTER_BACKSLASH ? strchr(escape_letters, byte) : NULL;
+    return letter &&
+           add_character(rule, spelling, (uint32_t)escape_meanings[letter - escape_letters]);
 }
 
 static bool is_between_characters(const StringRule *rule, const Spelling *spelling) {
@@ -239,7 +286,7 @@ static bool add_byte(const StringRule *rule, Spelling *spelling, int byte) {
         if (rule->raw || byte != '\\')
             return (rule->raw || byte >= ' ') && add_first_byte(rule, spelling, (uint32_t)byte);
         spelling->phase = AFTER_BACKSLASH;
-        return may_follow(rule, spelling, 0, LAST_CODE_POINT);
+        return may_escape(rule, spelling);
     }
     switch (spelling->phase) {
     case AT_START:

@@ -10,6 +10,7 @@ typedef struct {
     const Dfa *dfa;
     uint32_t least, most; /* in code points */
     bool raw;
+    bool canonical; /* only what must be escaped is, and never by \u */
     /* [least + 1][states]: the fewest characters that end the string, after so many have led to
      * that state. UNLIMITED if none do. */
     const uint32_t *shortest;
@@ -23,6 +24,12 @@ const StringRule *spelling_rule(Store *store, const Dfa *dfa, uint32_t least, ui
 static inline const StringRule *spelling_raw(const StringRule *quoted) {
     return quoted + 1;
 }
+
+/* The strings of a quoted rule that have such a spelling, each with that alone. NULL as above. */
+const StringRule *spelling_canonical(Store *store, const StringRule *quoted);
+
+/* True only if the rule has that many strings. */
+bool spelling_has_at_least(const StringRule *rule, uint32_t count);
 
 bool spelling_is_possible(const StringRule *rule);
 bool spelling_admits(const StringRule *rule, const char *text, size_t length);

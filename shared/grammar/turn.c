@@ -38,11 +38,15 @@ static Frame frame_of(FrameKind kind, unsigned flags) {
 
 /* Whether the reply is messages whose headers must be held to the grammar. */
 static bool enforces_headers(const Grammar *grammar) {
-    return grammar->markup->tags[TAG_MESSAGE] && (grammar->answer || grammar->tools.count);
+    return grammar->markup->tags[TAG_MESSAGE] &&
+           (grammar_has_format(grammar) || grammar->tools.count);
 }
 
 static Frame answer_frame(const Grammar *grammar, unsigned flags) {
-    return frame_of(grammar_allows_text(grammar) ? FRAME_PROSE : FRAME_LEAD, flags | LINE_START);
+    Frame frame =
+        frame_of(grammar_allows_text(grammar) ? FRAME_PROSE : FRAME_LEAD, flags | LINE_START);
+    frame.rule = flags & FRESH ? grammar->first_text : grammar->text;
+    return frame;
 }
 
 static Frame reasoning_frame(const Grammar *grammar) {
@@ -52,9 +56,10 @@ static Frame reasoning_frame(const Grammar *grammar) {
 
 static Frame after_reasoning(Machine *machine) {
     const Grammar *grammar = machine->grammar;
-    return enforces_headers(grammar)
-               ? frame_before(machine, grammar->markup->after_reasoning, frame_of(FRAME_HEADER, 0))
-               : answer_frame(grammar, 0);
+    Frame next = enforces_headers(grammar) ? frame_of(FRAME_HEADER, 0) : answer_frame(grammar, 0);
+    return enforces_headers(grammar) || grammar->text
+               ? frame_before(machine, grammar->markup->after_reasoning, next)
+               : next;
 }
 
 Frame turn_start(const Grammar *grammar) {
@@ -147,7 +152,8 @@ static void advance_header(Machine *machine, int symbol) {
     };
     const Grammar *grammar = machine->grammar;
     const CallMarkup *markup = grammar->markup;
-    Frame text = frame_of(FRAME_PROSE, 0), end = frame_of(FRAME_END, 0);
+    Frame text = grammar->text ? answer_frame(grammar, 0) : frame_of(FRAME_PROSE, 0),
+          end = frame_of(FRAME_END, 0);
     frame_advance(machine,
                   frame_before(machine, markup->before_reasoning, frame_of(FRAME_PROSE, REASONING)),
                   symbol);
@@ -163,6 +169,16 @@ static void advance_header(Machine *machine, int symbol) {
             machine,
             frame_before(machine, recipients[i][0], named_call(machine, recipients[i][1], end)),
             symbol);
+}
+
+/* Nothing comes before a text that a regex matches, but the tag that opens reasoning. */
+static void advance_text_lead(Machine *machine, Frame lead, int symbol) {
+    const char *opener = machine->grammar->markup->tags[TAG_THINK];
+    if (lead.flags & FRESH && opener)
+        frame_advance(machine, frame_before(machine, opener, reasoning_frame(machine->grammar)),
+                      symbol);
+    uint32_t end = frame_keep(machine, frame_of(FRAME_END, 0));
+    frame_advance(machine, (Frame){lead.rule, end, FRAME_STRING, .blanks = NO_BLANKS}, symbol);
 }
 
 static void advance_lead(Machine *machine, Frame lead, int symbol) {
@@ -342,6 +358,8 @@ void turn_advance(Machine *machine, Frame frame, int symbol) {
         advance_list(machine, frame, symbol);
     else if (frame.kind == FRAME_HEADER)
         advance_header(machine, symbol);
+    else if (frame.kind == FRAME_LEAD && frame.rule)
+        advance_text_lead(machine, frame, symbol);
     else if (frame.kind == FRAME_LEAD)
         advance_lead(machine, frame, symbol);
     else if (frame.kind == FRAME_END || advance_label(machine, &frame, symbol))
@@ -354,6 +372,8 @@ void turn_advance(Machine *machine, Frame frame, int symbol) {
 
 /* A reply that ends in reasoning has no answer, unless it ends with a call for the parser. */
 bool turn_may_end(const Frame *frame) {
+    if (frame->kind == FRAME_LEAD && frame->rule)
+        return spelling_is_whole(frame->rule, &(Spelling){0});
     return frame->flags & AFTER_CALL || frame->kind == FRAME_END ||
            (frame->kind == FRAME_PROSE && !(frame->flags & REASONING));
 }

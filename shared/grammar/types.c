@@ -36,6 +36,12 @@ unsigned types_named(const json_object *schema, bool *has_unknown) {
     return types;
 }
 
+bool schema_says_nothing(json_object *schema) {
+    if (json_object_is_type(schema, json_type_object))
+        return json_object_object_length(schema) == 0;
+    return json_object_is_type(schema, json_type_boolean) && json_object_get_boolean(schema);
+}
+
 unsigned types_of_value(const json_object *value) {
     static const unsigned types[] = {
         [json_type_null] = IS_NULL,     [json_type_boolean] = IS_BOOLEAN,
@@ -47,10 +53,10 @@ unsigned types_of_value(const json_object *value) {
 
 json_object *reference_target(json_object *root, const json_object *schema) {
     const char *text = json_text(schema, "$ref", "");
-    if (text[0] != '#')
+    if (text[0] != '#' && text[0] != '/') /* litellm leaves out the # */
         return NULL;
     AUTO(buffer_free) Buffer pointer = {0};
-    for (const char *at = text + 1; *at; at++) {
+    for (const char *at = text + (*text == '#'); *at; at++) {
         bool escape = *at == '%' && isxdigit((uint8_t)at[1]) && isxdigit((uint8_t)at[2]);
         buffer_add_byte(&pointer,
                         (char)(escape ? strtol((char[]){at[1], at[2], 0}, NULL, 16) : *at));
@@ -136,7 +142,14 @@ static bool find_property(Survey *survey, const json_object *schema) {
         survey->has_untyped |= is_untyped;
         survey->has_typed |= !is_untyped;
     }
-    return !described && !properties;
+    json_object *patterns = json_typed(schema, "patternProperties", json_type_object);
+    if (patterns && !property) { /* any of them may be the one that matches */
+        json_object_object_foreach(patterns, pattern, matched) {
+            (void)pattern;
+            survey->found.types |= walk(survey, matched, collect_types) ? IS_ANYTHING : 0;
+        }
+    }
+    return !described && !properties && !json_member_count(patterns);
 }
 
 Parameter types_of_parameter(json_object *parameters, const char *key, int64_t *work) {

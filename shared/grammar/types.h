@@ -22,6 +22,9 @@ enum {
  * that is given. */
 unsigned types_named(const json_object *schema, bool *has_unknown);
 
+/* Whether it is `true` or {}. */
+bool schema_says_nothing(json_object *schema);
+
 /* By its spelling: 2.0 is IS_NUMBER, and 2 IS_INTEGER. */
 unsigned types_of_value(const json_object *value);
 

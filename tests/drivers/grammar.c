@@ -65,7 +65,8 @@ static void add_parsed(const Lexicon *lexicon, json_object *description, const I
                       .calls_enforced = listed,
                       .calls_alone = json_member(description, "schema") ||
                                      strcmp(json_text(description, "calls", ""), "required") == 0,
-                      .content_enforced = json_member(description, "schema")});
+                      .content_enforced = json_member(description, "schema"),
+                      .content_exact = json_member(description, "regex")});
     Pieces pieces = {0};
     feed_tokens(lexicon, tokens, reply, &pieces);
     reply_finish(reply, false, &pieces);

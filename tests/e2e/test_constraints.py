@@ -1,6 +1,7 @@
 """Constraints through the real server. The models are random, so only the masks keep them right."""
 
 import json
+import re
 
 import openai
 import pytest
@@ -70,6 +71,7 @@ def ask(server, budget=None, question="Go.", **fields):
     """Thinks only if it has a budget."""
     extra = {"chat_template_kwargs": {"enable_thinking": budget is not None}}
     extra |= {} if budget is None else {"thinking_token_budget": budget}
+    extra |= fields.pop("extra_body", {})
     messages = [{"role": "user", "content": question}]
     fields = {"max_tokens": 600, "temperature": 1, "seed": 0} | fields
     return server.client.chat.completions.create(
@@ -99,6 +101,24 @@ def test_an_answer_fits_its_schema(server, budget):
         reply = ask(server, budget, response_format=FORMAT, seed=seed)
         validate(content_of(reply), SCHEMA)
         assert bool(reasoning_of(reply)) == bool(budget)
+
+
+@pytest.mark.parametrize("budget", [None, 0, 9])
+def test_an_answer_matches_its_regex(server, budget):
+    regex = r"\n? (<think>|é{1,3} )\d{2}\n"
+    for seed in range(3):
+        reply = ask(server, budget, seed=seed, extra_body={"structured_outputs": {"regex": regex}})
+        assert re.fullmatch(regex, reply.choices[0].message.content)
+        assert reply.choices[0].finish_reason == "stop"
+        assert bool(reasoning_of(reply)) == bool(budget)
+
+
+def test_a_regex_holds_a_completion_too_but_no_calls(server):
+    regex = {"guided_regex": r"\n[a-c]{3}"}
+    reply = server.post("/v1/completions", {"prompt": "a"} | regex).json
+    assert re.fullmatch(regex["guided_regex"], reply["choices"][0]["text"])
+    with pytest.raises(openai.BadRequestError, match="guided_regex.*with tools"):
+        ask(server, tools=TOOLS, extra_body=regex)
 
 
 def test_json_mode_gives_an_object(server):
@@ -135,9 +155,9 @@ def test_a_model_that_never_stops_thinking_answers_at_the_budget(server):
 @pytest.mark.parametrize(
     ("schema", "named"),
     [
-        ({"properties": {"a": {"uniqueItems": True}}}, "'uniqueItems' at #/properties/a"),
+        ({"properties": {"a": {"contains": {}}}}, "'contains' at #/properties/a"),
         ({"properties": {"a": {"pattern": r"(a)\1"}}}, "'pattern' at #/properties/a"),
-        ({"not": {"type": "null"}}, "'not' at #"),
+        ({"not": {"multipleOf": 2}}, "'not' at #"),
     ],
 )
 def test_what_cannot_be_enforced_is_refused_by_name(server, schema, named):

@@ -11,6 +11,7 @@ from typing import Annotated, Literal
 
 import pydantic
 import pytest
+import regex
 from jsonschema import Draft202012Validator as Validator
 
 from grammar_driver import calls_required, grammar_driver, parsed, write_call
@@ -25,6 +26,10 @@ def ask(build):
 def record(required=None, **properties):
     required = list(properties) if required is None else required
     return {"type": "object", "properties": properties, "required": required}
+
+
+def a_set(items, **more):
+    return {"type": "array", "items": items, "uniqueItems": True, **more}
 
 
 class Colour(enum.Enum):
@@ -51,6 +56,8 @@ class Home(pydantic.BaseModel):
     built: datetime.date | None = None
     price: decimal.Decimal = decimal.Decimal(0)
     annex: "Home | None" = None
+    tags: set[str] = set()
+    rooms: dict[Annotated[str, pydantic.Field(pattern="^r[0-9]$")], set[int]] = {}
 
 
 HOME = {"pet": {"kind": "cat", "lives": 9}, "name": "Lané", "position": [1e-05, -2]}
@@ -95,6 +102,59 @@ CASES = {
         {"type": "object", "propertyNames": {"pattern": "^[ab]$"}, "minProperties": 1},
         [{"a": 1}],
     ),
+    "set of anything": ({"type": "array", "uniqueItems": True}, [["1", 1, None, "", 12]]),
+    "set of strings": (a_set(STRING | {"maxLength": 1}, minItems=3), [["a", "\n", '"']]),
+    "set of few strings": (a_set(STRING | {"pattern": "^[ab]?$"}), [["a", "", "b"]]),
+    "set of integers": (
+        a_set(INTEGER | {"minimum": -1, "maximum": 10}, minItems=12),
+        [[*range(10, -2, -1)]],
+    ),
+    "set of an enum": (
+        a_set({"enum": ["a", "ab", 1, 12, 0.5, None]}, minItems=5),
+        [[1, 12, "ab", "a", None]],
+    ),
+    "key patterns": (
+        record([], ab=NUMBER)
+        | {
+            "patternProperties": {"^a": INTEGER, "b$": {"minimum": 3}},
+            "additionalProperties": STRING,
+        },
+        [{"ab": 3, "a": 1, "aab": 4, "c": "x"}],
+    ),
+    "only key patterns": (
+        {"type": "object", "patternProperties": {"^[ab]{1,2}$": INTEGER}, "minProperties": 2},
+        [{"a": 1, "ab": 2}],
+    ),
+    "enough members": (
+        record([], a=INTEGER, b=False, c=INTEGER, d=INTEGER) | {"minProperties": 2},
+        [{"a": 1, "d": 2}, {"c": 1, "d": 2}],
+    ),
+    "enough keys": ({"type": "object", "minProperties": 3}, [{"a": 1, "b": 1, "aa": 1}]),
+    "dependencies": (
+        record([], a=INTEGER, b=INTEGER, c=INTEGER)
+        | {
+            "dependentRequired": {"c": ["a"]},
+            "dependentSchemas": {"a": record([], b={"minimum": 5})},
+        },
+        [{"b": 1}, {"a": 1, "b": 5, "c": 1}],
+    ),
+    "condition": (
+        record(["a"], a={"enum": ["x", "y"]}, b=INTEGER)
+        | {
+            "if": record([], a={"const": "x"}),
+            "then": {"required": ["b"]},
+            "else": {"not": {"required": ["b"]}},
+        },
+        [{"a": "x", "b": 1}, {"a": "y"}],
+    ),
+    "negation": (
+        STRING | {"not": {"anyOf": [{"enum": ["a", "b"]}, {"pattern": "^[^ab]"}]}},
+        ["", "ab"],
+    ),
+    "exactly one": (
+        record([], a=INTEGER, b=INTEGER) | {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
+        [{"a": 1}, {"b": 1}],
+    ),
     "all of": (
         {
             "allOf": [
@@ -118,7 +178,10 @@ CASES = {
     ),
     "pydantic": (
         Home.model_json_schema(),
-        [HOME, HOME | {"paint": {"red": 1}, "built": None, "price": "1.50", "annex": HOME}],
+        [
+            HOME | {"tags": ["a", "ab"], "rooms": {"r1": [1, 12]}},
+            HOME | {"paint": {"red": 1}, "built": None, "price": "1.50", "annex": HOME},
+        ],
     ),
 }
 
@@ -198,12 +261,19 @@ def random_schema(rng, depth=0):
         types = rng.sample(["string", "integer", "number", "boolean", "null", "array"], 2)
         return rng.choice([{"type": types}, {"$ref": "#/$defs/shared"}, {"maxLength": 2}])
     if kind == 4:
-        more = some(minItems=[1, 2], maxItems=[0, 3], prefixItems=[[inner()]])
+        more = some(minItems=[1, 2], maxItems=[0, 3], prefixItems=[[inner()]], uniqueItems=[True])
         return {"type": "array", "items": inner()} | more
     if kind in (5, 6):
         properties = {name: inner() for name in rng.sample(["a", "ab", "b", 'é"'], 2)}
         more = some(additionalProperties=[True, False, inner()], maxProperties=[1, 3])
+        more |= some(
+            minProperties=[1, 2],
+            patternProperties=[{"^a": inner()}],
+            dependentRequired=[{"a": ["b"]}],
+        )
         return record(rng.sample(["a", "b"], rng.randrange(3)), **properties) | more
+    if rng.random() < 0.3:
+        return rng.choice([{"not": inner()}, {"if": inner(), "then": inner(), "else": inner()}])
     return {rng.choice(["anyOf", "anyOf", "allOf", "oneOf"]): [inner(), inner()]}
 
 
@@ -211,7 +281,7 @@ def test_random_schemas(ask):
     rng = random.Random(6)
     schemas = [random_schema(rng) | {"$defs": {"shared": random_schema(rng)}} for _ in range(200)]
     assert (
-        sum(check_walks(ask, schema, [2 * i, 2 * i + 1]) for i, schema in enumerate(schemas)) > 120
+        sum(check_walks(ask, schema, [2 * i, 2 * i + 1]) for i, schema in enumerate(schemas)) > 100
     )
 
 
@@ -248,21 +318,28 @@ def test_numbers_are_accepted_exactly_when_they_are_in_range(ask):
             assert accepted == Validator(schema).is_valid(value), (schema, value)
 
 
+def random_pattern(rng, depth=0):
+    atoms = ["a", "b", ".", "[ab]", "[^a]", r"\d", r"[\w-]", r"\S", "é", r"\.", "[a-c1]"]
+    parts = [
+        (
+            f"({random_pattern(rng, depth + 1)})"
+            if depth < 2 and rng.random() < 0.3
+            else rng.choice(atoms)
+        )
+        + rng.choice(["", "", "", "*", "+", "?", "{2}", "{1,2}", "{2,}", "+?"])
+        for _ in range(rng.randrange(1, 4))
+    ]
+    return rng.choice(["", "", "|"]).join(parts)
+
+
 def test_patterns_match_as_pythons_do(ask):
     rng = random.Random(2)
 
-    def pattern(depth):
-        atoms = ["a", "b", ".", "[ab]", "[^a]", r"\d", r"[\w-]", r"\S", "é", r"\.", "[a-c1]"]
-        parts = [
-            (f"({pattern(depth + 1)})" if depth < 2 and rng.random() < 0.3 else rng.choice(atoms))
-            + rng.choice(["", "", "", "*", "+", "?", "{2}", "{1,2}", "{2,}", "+?"])
-            for _ in range(rng.randrange(1, 4))
-        ]
-        return rng.choice(["", "", "|"]).join(parts)
-
     refused = 0
     for _ in range(150):
-        source = rng.choice(["{}", "^{}", "{}$", "^{}$", "^(?!a)(?=.*b)(?:{})$"]).format(pattern(0))
+        source = rng.choice(["{}", "^{}", "{}$", "^{}$", "^(?!a)(?=.*b)(?:{})$"]).format(
+            random_pattern(rng)
+        )
         schema = STRING | {"pattern": source}
         for _ in range(6):
             text = "".join(rng.choices("aab1é. ", k=rng.randrange(5)))
@@ -294,6 +371,61 @@ def test_look_aheads_match_as_pythons_do(ask):
             answer = ask({"schema": STRING | {"pattern": source}}, text=json.dumps(text))
             assert "admits no value" in answer.get("error", "admits no value"), source
             assert answer.get("accepted", False) == bool(re.search(source, text)), (source, text)
+
+
+def test_a_reference_may_lack_its_hash(ask):
+    schema = record(pose={"$ref": "/$defs/Pose"}) | {"$defs": {"Pose": INTEGER}}
+    assert ask({"schema": schema}, text='{"pose": 1}')["accepted"]
+    assert not ask({"schema": schema}, text='{"pose": "1"}')["accepted"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['["a", "a"]', '["a", "\\u0061"]', '["/", "\\/"]', "[1, 2, 1]", "[0, -0]", "[null,null]"],
+)
+def test_a_set_has_no_item_twice_in_any_spelling(ask, text):
+    assert not ask({"schema": {"type": "array", "uniqueItems": True}}, text=text)["accepted"]
+
+
+# A pattern, texts that it matches whole, and texts that it doesn't in some dialect.
+PATTERNS = [
+    (r"(?i)gr[aeé]y", ["GRÉY", "gray"], ["grey!"]),
+    (r"a(?i:b)c|(?s:.)d", ["aBc", "\nd"], ["aBC", "Abc"]),
+    (r"(?i)[^k]", ["a", "É"], ["K", "\u212a"]),
+    ("(?x) a{2} [ ] # note\n b", ["aa b"], ["aab"]),
+    (r"\p{Lu}\p{Ll}{1,3}\P{L}", ["Ωмé-"], ["ab-", "Ab中"]),
+    (r"[\p{Han}\p{Script=Greek}]{1,3}\pN?", ["中α½"], ["a", "。"]),
+    (r"\W\D\S", ["—x😀"], ["éxx", "-٣x", "-x\x85"]),
+    (r"\A[\s\S]\U0001F600[]x]{,2}\Z", ["\x85😀]x", "é😀"], ["a😀xxx"]),
+    (r"(?=.*\d)(?!.*--)[a\d-]{2,4}", ["a-1"], ["aa", "1--"]),
+    (r"|\n{1,3}a", ["", "\n\n\na"], ["a"]),
+    (r" ?<think>.{0,3}", [" <think>a"], ["<think"]),
+]
+
+
+@pytest.mark.parametrize(("pattern", "matched", "others"), PATTERNS)
+def test_a_regex_matches_the_whole_reply(ask, pattern, matched, others):
+    for text in matched + others:
+        assert ask({"regex": pattern}, text=text)["accepted"] == (text in matched), text
+    oracle = regex if r"\p" in pattern else re
+    for seed, form in itertools.product(range(8), ["xml", "gemma", "harmony"]):
+        thinking = {"may_think": True} if seed % 2 or form == "harmony" else {}
+        thinking |= {"in_reasoning": True, "thinking_budget": 5 * seed} if seed % 4 == 3 else {}
+        constraint = {"regex": pattern, "call_format": form} | thinking
+        answer = ask(constraint, seed=seed, compare=seed < 2)
+        assert answer["ended"] and oracle.fullmatch(pattern, parsed(answer)[0]), answer
+
+
+def test_random_replies_to_random_regexes_match(ask):
+    rng = random.Random(4)
+    ended = 0
+    for seed in range(150):
+        source = random_pattern(rng)
+        answer = ask({"regex": source}, seed=seed)
+        if answer.get("ended"):
+            assert re.fullmatch(source, parsed(answer)[0]), (source, answer["text"])
+            ended += 1
+    assert ended > 130
 
 
 def test_random_calls_to_bfcl_tools_are_valid(ask, build, data, standin):

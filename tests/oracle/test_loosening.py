@@ -26,11 +26,11 @@ def nested(depth):
 
 # What is left of a schema, the keywords that can't be enforced, and a value that must be accepted.
 CASES = {
-    "uniqueItems": (DIGITS, {"uniqueItems": True}, [1, 2]),
+    "uniqueItems": ({"type": "array", "items": PAIR}, {"uniqueItems": True}, [{"a": 1}]),
     "contains": (DIGITS, {"contains": {"const": 1}}, [1]),
     "not": (DIGIT, {"not": {"const": 3}}, 4),
     "not of a loosened schema": (DIGITS, {"not": {"uniqueItems": True}}, [1, 1]),
-    "overlapping oneOf": (DIGIT, {"oneOf": [{"maximum": 5}, {"minimum": 3}]}, 9),
+    "overlapping oneOf": (DIGIT, {"oneOf": [{"multipleOf": 2}, {"minimum": 3}]}, 9),
     "oneOf of loosened schemas": (
         DIGITS,
         {"oneOf": [{"contains": {"const": 1}}, {"contains": {"const": 2}}]},
@@ -43,16 +43,18 @@ CASES = {
     ),
     "if, with a member of its own": (
         PAIR,
-        {"if": {"required": ["a"]}, "then": {"properties": {"c": DIGIT}, "required": ["c"]}},
+        {
+            "if": {"properties": {"a": {"const": 1}}},
+            "then": {"properties": {"c": DIGIT}, "required": ["c"]},
+        },
         {"a": 1, "c": 2},
     ),
     "patternProperties": (
         PAIR,
-        {"patternProperties": {"^x": DIGIT}, "additionalProperties": False},
+        {"patternProperties": {r"^x1\b": DIGIT}, "additionalProperties": False},
         {"a": 1, "x1": 2},
     ),
-    "dependentRequired": (PAIR, {"dependentRequired": {"b": ["a"]}}, {"a": 1}),
-    "minProperties": (PAIR, {"minProperties": 2}, {"a": 1, "b": 2}),
+    "dependentRequired": (PAIR, {"dependentRequired": {"b": ["a", 1]}}, {"a": 1}),
     "look-behind": (SHORT, {"pattern": "(?<!a)b"}, "b"),
     "exponential pattern": (SHORT, {"pattern": "a[ab]{30}$|c"}, "c"),
     "pattern beside a format": (STRING | {"format": "date"}, {"pattern": r"\b2"}, "2024-01-01"),
@@ -137,7 +139,9 @@ def test_costly_tools_take_no_work_from_the_others(ask):
 def test_no_schema_fails_a_request(ask):
     rng = random.Random(7)
     keywords = {keyword for _, loosened, _ in CASES.values() for keyword in loosened}
-    keywords = sorted(keywords | {"required", "items", "propertyNames", "const", "format"})
+    keywords = sorted(
+        keywords | {"minProperties", "required", "items", "propertyNames", "const", "format"}
+    )
 
     def schema(depth):
         if depth == 3 or rng.random() < 0.2:

@@ -124,6 +124,9 @@ static void constrain_calls(const Reading *reading) {
         if (!reading->model->takes_tools)
             field_unsupported(tools,
                               "can't be used: this model's chat template has no place for tools");
+        if (json_member(reading->request->constraint, "regex"))
+            field_unsupported(reading->settings[SETTING_REGEX],
+                              "can't be used with tools, unless 'tool_choice' is 'none'");
         reading->request->tools = json_object_get(conversation->tools);
         reading->request->one_call = choice.one_call;
         enforce_calls(reading, &choice, tools);
@@ -174,18 +177,32 @@ static void read_bare_schema(Field field, ResponseFormat *format) {
     field_require(format->schema, json_type_object);
 }
 
+static void constrain_by_regex(const Reading *reading, Field regex, Field format) {
+    if (!field_require(regex, json_type_string))
+        return;
+    if (format.value)
+        field_invalid(regex, "can't be used with '%s'", format.path);
+    else if (reading->conversation->continues)
+        field_unsupported(regex, BEGUN);
+    else
+        add_checked(reading->request->constraint, "regex", json_object_get(regex.value), regex);
+}
+
 static void constrain_content(const Reading *reading, json_object *shown) {
     ResponseFormat format = {.shown = shown};
     json_object *constraint = reading->request->constraint;
     Field outputs = field_member(reading->body, "structured_outputs");
+    bool has_regex = !field_is_empty(reading->settings[SETTING_REGEX]);
     bool any_object = field_flag(field_member(outputs, "json_object"), false);
     if (!field_is_empty(reading->settings[SETTING_SCHEMA]))
         read_bare_schema(reading->settings[SETTING_SCHEMA], &format);
     else if (any_object)
         format.source = outputs;
-    else
+    else if (!has_regex || !reading->is_preset[SETTING_FORMAT])
         read_format(reading->settings[SETTING_FORMAT], &format);
-    if (format.source.value && reading->conversation->continues)
+    if (has_regex)
+        constrain_by_regex(reading, reading->settings[SETTING_REGEX], format.source);
+    else if (format.source.value && reading->conversation->continues)
         field_unsupported(format.source, BEGUN);
     else if (format.schema.value)
         add_checked(constraint, "schema", json_object_get(format.schema.value), format.schema);

@@ -48,6 +48,7 @@ typedef enum {
     SETTING_TOOL_CHOICE,
     SETTING_FORMAT,
     SETTING_SCHEMA, /* a format that is given as its schema alone */
+    SETTING_REGEX,
     SETTING_VERBOSITY,
     SETTING_COUNT,
 } Setting;

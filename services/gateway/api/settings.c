@@ -44,6 +44,7 @@ static const struct {
                         ENDPOINTS_CHATS,
                         NULL},
     [SETTING_SCHEMA] = {.spellings = {"structured_outputs.json", "guided_json", "json_schema"}},
+    [SETTING_REGEX] = {.spellings = {"structured_outputs.regex", "guided_regex", "regex"}},
     [SETTING_VERBOSITY] = {.spellings = {"verbosity", "text.verbosity"}},
 };
 
@@ -52,7 +53,7 @@ static const struct {
  * one of its neutral values. A field that only tunes one of these, such as "mirostat_tau", needs no
  * row. */
 
-#define USE_SCHEMA "give a JSON schema as the response format"
+#define USE_SCHEMA "give a JSON schema as the response format, or a 'structured_outputs.regex'"
 #define USE_MESSAGE "put the text in a message"
 #define USE_CHAT "use /v1/chat/completions"
 
@@ -92,17 +93,14 @@ static const Refusal refusals[] = {
     {"n_indent", .neutral = "0"},
     {"t_max_predict_ms", .neutral = "-1, 0"},
 
-    /* Constraints that are no JSON Schema */
+    /* Constraints that are neither a JSON Schema nor a regex */
     {"grammar", .advice = USE_SCHEMA},
-    {"regex", .advice = USE_SCHEMA},
     {"ebnf", .advice = USE_SCHEMA},
     {"structural_tag", .advice = USE_SCHEMA},
     {"guided_grammar", .advice = USE_SCHEMA},
-    {"guided_regex", .advice = USE_SCHEMA},
     {"guided_choice", .advice = USE_SCHEMA},
     {"guided_whitespace_pattern", .neutral = NULL},
     {"structured_outputs.grammar", .advice = USE_SCHEMA},
-    {"structured_outputs.regex", .advice = USE_SCHEMA},
     {"structured_outputs.choice", .advice = USE_SCHEMA},
     {"structured_outputs.structural_tag", .advice = USE_SCHEMA},
     {"structured_outputs.whitespace_pattern", .neutral = NULL},

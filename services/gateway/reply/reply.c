@@ -29,6 +29,7 @@ struct ReplyParser {
     Buffer blanks; /* held, since those around reasoning and calls are only layout */
     bool has_reasoning, has_content;
     bool after_reasoning; /* nothing but newlines since </think> */
+    size_t gap;           /* those newlines */
     bool after_call;      /* nothing but blanks since one */
     bool in_list;         /* which more calls may follow without a tag */
     size_t spelled_end;   /* of a <tool_call> that is only spelled, and the blanks after it; or 0 */
@@ -104,7 +105,10 @@ static void add_content(ReplyParser *reply, Span text, Pieces *out) {
     if (reply->calls && reply->rules.calls_alone)
         return;
     for (size_t i = 0; i < text.length; i++) {
-        reply->after_reasoning &= text.data[i] == '\n';
+        reply->after_reasoning &=
+            text.data[i] == '\n' &&
+            (!reply->rules.content_exact ||
+             reply->gap++ < strspn(reply->rules.markup->after_reasoning, "\n"));
         if (reply->after_reasoning)
             continue;
         if (reply->rules.tools && is_blank(text.data[i])) {
@@ -173,7 +177,8 @@ static CodeChange pass_byte(ReplyParser *reply, Opening opening) {
 static void step_at_start(ReplyParser *reply) {
     Scan *scan = &reply->scan;
     size_t start = scan->at;
-    scan_blanks(scan);
+    if (!reply->rules.content_exact)
+        scan_blanks(scan);
     bool thinks = scan_tag(scan, TAG_THINK) || scan_back(scan, start);
     if (!scan->starved)
         reply->state = thinks ? IN_REASONING : IN_CONTENT;
@@ -388,7 +393,7 @@ static bool step_by_channel(ReplyParser *reply, Pieces *out) {
     if (!scan->markup->thinks_anywhere || reply->on_trial || reply->state == IN_THOUGHT_CALL ||
         (reply->state != AT_START && scan->text.data[start] != '<'))
         return false;
-    if (reply->state == AT_START)
+    if (reply->state == AT_START && !reply->rules.content_exact)
         scan_blanks(scan);
     bool has_headers = scan->markup->tags[TAG_MESSAGE];
     return (has_headers ? step_by_header : step_by_thought_tag)(reply, out) || scan->starved ||

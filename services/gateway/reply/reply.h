@@ -15,7 +15,10 @@ typedef struct {
     bool one_call;            /* the reply ends where a second would begin */
     bool calls_enforced; /* by a constraint: only what it takes for a call is one, with no slips */
     bool content_enforced; /* it is one JSON value, whose strings may quote a call */
-    bool calls_alone;      /* words after a call only end the reply, and are dropped */
+    /* It is as a regex made it: no blank comes before reasoning, and only the format's own after.
+     */
+    bool content_exact;
+    bool calls_alone; /* words after a call only end the reply, and are dropped */
     const StopStrings *stops;
 } ReplyRules;
 

@@ -115,11 +115,10 @@ static bool leaves_room_to_think(const Vocabulary *vocabulary, const IdList *pro
 }
 
 /* Every reply that may think gets one, so that its turn can't end in its reasoning. */
-static void complete_constraint(Answer *answer, const ReplyRules *rules, const IdList *prompt) {
+static void complete_constraint(Answer *answer, const ReplyRules *rules, bool may_think) {
     Request *request = &answer->request;
-    bool may_think = rules->may_think && !rules->in_reasoning &&
-                     leaves_room_to_think(answer->vocabulary, prompt);
-    if (!may_think && !rules->in_reasoning && !rules->calls_enforced && !rules->content_enforced)
+    if (!may_think && !rules->in_reasoning && !rules->calls_enforced && !rules->content_enforced &&
+        !rules->content_exact)
         return;
     if (!request->constraint)
         request->constraint = json_object_new_object();
@@ -146,12 +145,16 @@ void answer_begin(Answer *answer, const IdList *prompt, bool in_reasoning) {
                         .one_call = request->one_call,
                         .calls_enforced = json_member(request->constraint, "tools"),
                         .content_enforced = json_member(request->constraint, "schema"),
+                        .content_exact = json_member(request->constraint, "regex"),
                         .stops = &request->stops};
+    bool may_think =
+        rules.may_think && !rules.in_reasoning && leaves_room_to_think(answer->vocabulary, prompt);
+    rules.may_think &= may_think || !rules.content_exact; /* else a tag is part of the text */
     rules.calls_alone =
         rules.content_enforced || json_says(request->constraint, "calls", "required");
     for (int i = 0; i < request->choices; i++)
         answer->replies[i] = reply_new(&rules);
-    complete_constraint(answer, &rules, prompt);
+    complete_constraint(answer, &rules, may_think);
     answer->usage.prompt_tokens = (int)prompt->count;
     trace_note_prompt(request->trace, &answer->usage, request->choices, clock_ms());
     answer_note_progress(answer, 0);

@@ -273,7 +273,7 @@ static const char *const mistakes[][2] = {
     {"{" USER ", 'add_special_tokens': true}", "add_special_tokens"},
     {"{" USER ", 'system': 'Be brief.'}", "system"},
     {"{" USER ", 'response_format': {'type': 'json_schema', 'json_schema': {'schema': {'not': "
-     "{'type': 'string'}}}}}",
+     "{'multipleOf': 2}}}}}",
      "response_format.json_schema.schema"},
     {"{'prompt': 'a', 'logprobs': true}", "logprobs"},
     {"{'prompt': 'a', 'thinking_budget': 1}", "thinking_budget"},
