@@ -165,8 +165,7 @@ static void log_model(const Cache *cache, const Checkpoint *checkpoint) {
     const Pipeline *pipeline = &model->plan.config.pipeline;
     if (pipeline->task != TASK_GENERATE) {
         log_info("weights %.2f GiB (%s); it %s inputs of up to %d tokens", gib[POOL_WEIGHTS],
-                 format_name(checkpoint->format),
-                 pipeline->task == TASK_EMBED ? "embeds" : "reranks", cache->budget.context);
+                 format_name(checkpoint->format), pipeline_verb(pipeline), cache->budget.context);
         return;
     }
     log_info("weights %.2f GiB (%s), KV %.2f GiB (%s, %d tokens; context %d), %d slots %.2f GiB",

@@ -188,12 +188,18 @@ static bool plan_as(Model *model, Checkpoint *checkpoint, const Options *options
     return budget_needs(model, options, free_bytes, needs, error);
 }
 
-static int longest_context(const Model *model, const Needs *needs) {
-    if (config_pools(&model->plan.config))
-        return needs->context;
-    double room = needs->allowed - (needs_total(needs) - needs->pages);
+/* What grows with the context: the pool's pages, or those and the rows of each pooler. */
+static double context_bytes(const Model *model, const Options *options, int context) {
+    Options with = *options;
+    with.context = context;
+    return config_pools(&model->plan.config) ? private_bytes(model, &with)
+                                             : lease_least_pages(context) * page_bytes(model);
+}
+
+static int longest_context(const Model *model, const Options *options, const Needs *needs) {
     int context = needs->context;
-    while (context > LEAST_CONTEXT && lease_least_pages(context) * page_bytes(model) > room)
+    double room = needs->allowed - needs_total(needs) + context_bytes(model, options, context);
+    while (context > LEAST_CONTEXT && context_bytes(model, options, context) > room)
         context = (context - 1) / CONTEXT_STEP * CONTEXT_STEP;
     return context;
 }
@@ -218,7 +224,8 @@ static bool settle(Model *model, Checkpoint *checkpoint, Options *options, size_
             needs_total(&needs) <= needs.allowed * (needs.capped ? 1 : 1 - HEADROOM))
             break;
     }
-    options->context = options->context ? options->context : longest_context(model, &needs);
+    options->context =
+        options->context ? options->context : longest_context(model, options, &needs);
 
     if (needs.allowed > (double)free_bytes)
         log_warning("--memory allows %.2f GiB, though only %.2f seem free", needs.allowed / GIB,
@@ -238,7 +245,7 @@ bool budget_least(Model *model, Checkpoint *checkpoint, const Options *options, 
                   Needs *needs, Error *error) {
     const ModelConfig *config = &checkpoint->plan.config;
     Options least = *options;
-    if (!options->context && !config_pools(config))
+    if (!options->context)
         least.context = MIN(LEAST_CONTEXT, config->max_positions);
     if (options->quant == QUANT_AUTO && !checkpoint_is_quantised(checkpoint))
         least.quant = QUANT_Q5;

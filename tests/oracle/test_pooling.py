@@ -1,6 +1,7 @@
 """Embeddings and rerankers, over HTTP, against sentence-transformers and transformers."""
 
 import json
+import re
 import shutil
 from functools import cache
 
@@ -102,6 +103,17 @@ def test_quantize_keeps_what_a_model_is_for(build, saved, inspect, tmp_path, kin
     for text in inspect(folder), inspect(tmp_path / "renamed"):
         assert summary in text and "inputs of up to 500 tokens" in text
     assert "nvfp4" in text
+
+
+def test_the_longest_input_shrinks_to_fit_and_never_passes_the_model(saved, inspect, tmp_path):
+    assert "inputs of up to 500 tokens" in inspect(saved("bert")[0], "--context", "4096")
+    folder = shutil.copytree(saved("qwen3")[0], tmp_path / "large")
+    config = json.loads((folder / "config.json").read_text()) | {"coppice_random_weights": True}
+    config |= {"num_hidden_layers": 64, "layer_types": None, "max_position_embeddings": 32768}
+    (folder / "config.json").write_text(json.dumps(config))  # 32 KiB of KV a token
+    (folder / "tokenizer_config.json").unlink()
+    assert "inputs of up to 8192 tokens" in inspect(folder)
+    assert re.search(r"inputs of up to [4-7]\d{3} tokens", inspect(folder, "--memory", "300M"))
 
 
 MODULES = "modules.json"
