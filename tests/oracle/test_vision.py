@@ -3,13 +3,16 @@
 import os
 import runpy
 import sys
-from functools import cache
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from itertools import product
 
 import numpy as np
 import pytest
+from gguf import GGUFReader
 from PIL import Image
 
+import small_gguf
 import small_vision
 from harness import Server
 from logits_driver import EXACT
@@ -40,10 +43,14 @@ def reference_of(folder_of):
 
 
 def check(server, reference, parts, tolerance=TOLERANCE, tokens=10):
-    """Gives the reply, whose every position has the likeliest tokens' logprobs as theirs."""
     from vision_reference import request_of
 
     response = server.post("/v1/chat/completions", request_of(*parts, max_tokens=tokens, **REPLY))
+    return compare(response, reference, parts, tolerance, tokens)
+
+
+def compare(response, reference, parts, tolerance, tokens):
+    """Gives the reply, at whose every position the likeliest tokens have transformers' logprobs."""
     assert response.status == 200, response.text
     entries, inputs = response.json["choices"][0]["logprobs"]["content"], reference.inputs(*parts)
     assert response.json["usage"]["prompt_tokens"] == inputs["input_ids"].shape[1]
@@ -121,13 +128,18 @@ def test_the_prompt_of_an_image_of_any_size(build, folder_of, kind, size):
         check(server, reference, LARGE_IMAGE, 0.25)
 
 
-def test_fewer_tiles_are_taken_to_fit_the_limit(build, folder_of):
-    from vision_reference import Reference
+def test_requests_at_once_with_more_images_than_are_kept(build, folder_of):
+    """The limit also leaves each image fewer tiles."""
+    from vision_reference import Reference, request_of
 
     reference = Reference(folder_of(SMOLVLM), size={"longest_edge": 2 * 56})
-    flags = ["--backend", "cpu", "--max-image-tokens", "39"]
-    with Server(build, folder_of(SMOLVLM), *EXACT, *flags) as server:
-        check(server, reference, LARGE_IMAGE)
+    flags = ["--backend", "cpu", "--max-image-tokens", "39", "--prefill-chunk", "24"]
+    cases = [[picture(90 + i, 100 - 9 * j, 3 * i + j) for j in range(3)] for i in range(4)]
+    requests = [request_of(*parts, max_tokens=2, **REPLY) for parts in cases]
+    with Server(build, folder_of(SMOLVLM), *EXACT, *flags) as server, ThreadPoolExecutor(4) as pool:
+        responses = list(pool.map(partial(server.post, "/v1/chat/completions"), requests))
+    for response, parts in zip(responses, cases, strict=True):
+        assert compare(response, reference, parts, TOLERANCE, 2)["timings"]["images_encoded"] == 3
 
 
 def take_gguf_modules():
@@ -164,6 +176,21 @@ def test_an_mmproj_file_of_the_converter(build, converted, reference_of, kind):
     with Server(build, converted(kind), *EXACT, *SMALL, "--backend", "cpu") as server:
         check(server, reference_of(kind), LARGE_IMAGE)
     assert "warning" not in server.log
+
+
+@pytest.mark.llama_cpp
+def test_an_older_mmproj_file_with_its_mlp_names_swapped(build, converted, reference_of, tmp_path):
+    new = converted(SMOLVLM).with_name("mmproj-F32.gguf")
+    fields = GGUFReader(new).fields.values()
+    keys = {f.name: f.contents() for f in fields if f.name.startswith(("clip.", "general.arch"))}
+    other = {"ffn_up": "ffn_down", "ffn_down": "ffn_up"}
+    tensors = {
+        ".".join(other.get(part, part) for part in name.split(".")): values
+        for name, values in small_gguf.read_back(new).items()
+    }
+    flags = ["--backend", "cpu", "--mmproj", small_gguf.save(tmp_path / "old.gguf", keys, tensors)]
+    with Server(build, converted(SMOLVLM), *EXACT, *SMALL, *flags) as server:
+        check(server, reference_of(SMOLVLM), ONE_IMAGE)
 
 
 @pytest.mark.llama_cpp
