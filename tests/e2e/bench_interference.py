@@ -23,6 +23,12 @@ SLOTS, TRIALS, PROMPT_WORDS = 4, 9, [20, 200, 1000]
 CHUNK, PASSAGES, PASSES = 256, 2000, 3
 
 
+def print_table(heading, rows):
+    print(f"| {heading} |\n" + "|---" * len(rows[0]) + "|")
+    for name, *figures in rows:
+        print(f"| {name} |", *(f"{figure:,.{2 if figure < 10 else 0}f} |" for figure in figures))
+
+
 def endless(server, seed):
     return contextlib.closing(Stream(server, request_of(seed, 100) | {"max_tokens": -1}).begin())
 
@@ -48,8 +54,7 @@ def busy_first_token_ms(server, seed, words):
 
 
 def time_urgent_requests(build, model, flags):
-    print("| prompt, words | idle, ms | busy: median, ms | max | median ÷ idle | max ÷ idle |")
-    print("|---|---|---|---|---|---|")
+    rows = []
     with serve(build, model, "--max-batch", SLOTS, *flags) as server:
         for words in PROMPT_WORDS:
             idle, busy = [], []
@@ -57,8 +62,10 @@ def time_urgent_requests(build, model, flags):
                 idle.append(first_token_ms(server, 100 * words + 2 * trial, words))
                 busy.append(busy_first_token_ms(server, 100 * words + 2 * trial + 1, words))
             usual, median, most = statistics.median(idle), statistics.median(busy), max(busy)
-            print(f"| {words} | {usual:,.0f} | {median:,.0f} | {most:,.0f} |", end=" ")
-            print(f"{median / usual:.2f} | {most / usual:.2f} |")
+            rows.append((words, usual, median, most, median / usual, most / usual))
+    print_table(
+        "prompt, words | idle, ms | busy: median, ms | max | median ÷ idle | max ÷ idle", rows
+    )
 
 
 def chunk_ms(server, seed):
@@ -82,8 +89,7 @@ def pauses_during(server, body):
 def time_pauses(build, model, encoder, flags):
     chance = random.Random(0)
     passages = [" ".join(chance.choices(WORDS, k=chance.randint(5, 200))) for _ in range(PASSAGES)]
-    print("| format | chunk, ms | pause: median, ms | max | max ÷ chunk | passages, s |")
-    print("|---|---|---|---|---|---|")
+    rows = []
     with serve(build, model, "--model", encoder, "--prefill-chunk", CHUNK, *flags) as server:
         chunk = statistics.median(chunk_ms(server, seed) for seed in range(TRIALS))
         for encoding in ("base64", "float"):
@@ -91,8 +97,9 @@ def time_pauses(build, model, encoder, flags):
             runs = [pauses_during(server, body) for _ in range(PASSES)]
             pauses = [pause for some, _ in runs for pause in some]
             seconds = statistics.median(seconds for _, seconds in runs)
-            print(f"| {encoding} | {chunk:,.0f} | {statistics.median(pauses):,.0f} |", end=" ")
-            print(f"{max(pauses):,.0f} | {max(pauses) / chunk:.2f} | {seconds:.1f} |")
+            median, most = statistics.median(pauses), max(pauses)
+            rows.append((encoding, chunk, median, most, most / chunk, seconds))
+    print_table("format | chunk, ms | pause: median, ms | max | max ÷ chunk | passages, s", rows)
 
 
 if __name__ == "__main__":
