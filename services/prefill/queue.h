@@ -3,7 +3,7 @@
  * Only the most urgent prompts are computed; the gateway sees to it that no other starves. Of
  * those, one leads a pass: that of the lowest rank, unless another has much less left to do. But
  * the prompt that has waited longest is never passed over twice running. So a short prompt waits
- * for at most one more chunk, and none starves, whatever its rank.
+ * for at most one more chunk, and none of them starves.
  *
  * Rows that the leader leaves go by rank to prompts that can end in them. A long prompt gets none,
  * as its rows would only delay the first tokens of the others.

@@ -293,7 +293,7 @@ static void add_base64(Buffer *out, const uint8_t *bytes, size_t count) {
 /* With a comma, and the nine digits that read back as the same float. printf() would take a tenth
  * as long as a small encoder does. */
 static void add_number(Buffer *out, float value) {
-    double size = fabs(value), scale = 10;
+    double size = fabsf(value), scale = 10;
     if (!(size >= 1e-4 && size < 1e7)) {
         buffer_printf(out, "%.9g,", value);
         return;

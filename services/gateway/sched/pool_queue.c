@@ -398,8 +398,10 @@ PoolQueue *pool_queue_new(Peers *peers, uint32_t *last_number) {
 
 void pool_queue_free(PoolQueue *queue) {
     REQUIRE(TAILQ_EMPTY(&queue->requests));
-    while (!LIST_EMPTY(&queue->passes))
-        free_pass(LIST_FIRST(&queue->passes));
+    for (PoolPass *pass = LIST_FIRST(&queue->passes), *next; pass; pass = next) {
+        next = LIST_NEXT(pass, link);
+        free_pass(pass);
+    }
     free(queue);
 }
 
