@@ -399,7 +399,6 @@ static bool try_to_extend(LeaseManager *manager, Claim *claim) {
  * Gives the first claim of the next priority, or NULL once there is no room. */
 static Claim *grant_priority(LeaseManager *manager, Claim *first) {
     Claim *end = first;
-    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): removal does update the list head */
     for (; end && !is_more_urgent(first, end); end = TAILQ_NEXT(end, link))
         if (!try_to_extend(manager, end))
             return NULL;
@@ -418,6 +417,7 @@ static Claim *grant_priority(LeaseManager *manager, Claim *first) {
 static void grant_waiting(LeaseManager *manager) {
     Claim *claim = TAILQ_FIRST(&manager->claims);
     while (claim)
+        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): removal does update the list head */
         claim = grant_priority(manager, claim);
     TAILQ_FOREACH(claim, &manager->claims, link) {
         if (claim->has_news && !is_pinned(manager, claim))

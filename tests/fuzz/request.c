@@ -7,7 +7,7 @@
 #include "grammar/constraint.h"
 #include "services/gateway/api/response.h"
 
-enum { VOCAB_LIMIT = 100 };
+enum { VOCAB_LIMIT = 100, WIDTH = 2 };
 
 static const struct {
     const Dialect *dialect;
@@ -17,6 +17,7 @@ static const struct {
     {&openai_dialect, openai_read_tokenize},    {&responses_dialect, responses_read},
     {&responses_dialect, responses_read_count}, {&anthropic_dialect, anthropic_read_message},
     {&anthropic_dialect, anthropic_read_count}, {&openai_dialect, openai_read_detokenize},
+    {&pooling_dialect, embeddings_read},        {&pooling_dialect, rerank_read},
 };
 
 static void require_json(Span text) {
@@ -47,6 +48,8 @@ static void require_fit(const Request *request) {
         REQUIRE(sampling->logit_bias[i].token >= 0 && sampling->logit_bias[i].token < VOCAB_LIMIT);
     for (size_t i = 0; i < request->ids.count; i++)
         REQUIRE(request->ids.ids[i] >= 0 && request->ids.ids[i] < VOCAB_LIMIT);
+    for (size_t i = 0; i < request->inputs.ids.count; i++)
+        REQUIRE(request->inputs.ids.ids[i] >= 0 && request->inputs.ids.ids[i] < VOCAB_LIMIT);
     if (request->kind == PROMPT_CHAT) { /* which may nest a little deeper than its body */
         json_tokener *tokener = json_tokener_new_ex(2 * JSON_MAX_DEPTH);
         json_object *prompt = json_tokener_parse_ex(tokener, request->prompt.data, -1);
@@ -64,6 +67,12 @@ static void require_fit(const Request *request) {
 static void answer(const Request *request, Response *response, Buffer *out) {
     if (request->encode_only) {
         response_write(response, &(Event){.kind = EVENT_ENCODED, .ids = &request->ids}, out);
+        return;
+    }
+    if (request->kind == PROMPT_POOLED) {
+        for (int i = 0; i < request->inputs.count * WIDTH; i++)
+            request->inputs.values[i] = 1.0f / (float)(1 + i);
+        response_write(response, &(Event){.kind = EVENT_POOLED, .usage = &(Usage){0}}, out);
         return;
     }
     Pieces pieces = {0};
@@ -96,7 +105,9 @@ static void serve(const Dialect *dialect, RequestReader *read, Span text) {
                           true,
                           &(Sampling){0},
                           .call_format = format,
-                          .vocabulary = &(VocabularyInfo){VOCAB_LIMIT},
+                          .vocabulary = &(VocabularyInfo){VOCAB_LIMIT, .trailing_tokens_count = 1},
+                          .width = WIDTH,
+                          .normalized = true,
                           .token_table = empty_tokens,
                           .takes_images = text.length % 3};
     Request request = {0};
