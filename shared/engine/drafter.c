@@ -97,29 +97,15 @@ static DraftVocab *take_draft_vocab(Drafter *d, int vocab_limit) {
     return NULL;
 }
 
-/* No reply holds an image's placeholders, so they are a gap in the text. */
-static void add_prompt(Drafting *drafting) {
-    const int32_t *ids = drafting->ids->ids;
-    size_t start = 0, count = drafting->ids->count;
-    for (size_t i = 0; drafting->image_token && i < count; i++) {
-        if (ids[i] != drafting->image_token - 1)
-            continue;
-        if (i > start)
-            add_text(drafting, ids + start, i - start);
-        if (i > start && drafting->lookup)
-            lookup_add_gap(drafting->lookup);
-        start = i + 1;
-    }
-    add_text(drafting, ids + start, count - start);
-}
-
 void drafter_join(Drafter *d, Drafting *drafting, const int32_t *phrases, size_t count) {
     drafting->acceptance = d->learned;
     drafting->lookup = d->policy.uses_text ? lookup_new() : NULL;
     drafting->draft_vocab = take_draft_vocab(d, drafting->vocab_limit);
-    if (drafting->lookup)
+    if (drafting->lookup) {
+        lookup_shun(drafting->lookup, drafting->image_token - 1);
         lookup_add_phrase(drafting->lookup, phrases, (int)count);
-    add_prompt(drafting);
+    }
+    add_text(drafting, drafting->ids->ids, drafting->ids->count);
     if (drafting->draft_vocab) {
         const Stops *stops = &drafting->stops;
         draft_vocab_add(drafting->draft_vocab, phrases, count, drafting->vocab_limit);

@@ -49,6 +49,7 @@ typedef struct {
 
 struct Lookup {
     NgramIndex text, phrases;
+    int32_t shunned; /* or -1 */
     float weights[FEATURE_COUNT];
     float logs[MAX_GUESSES + 1]; /* log2 of the index */
     Guess guesses[MAX_GUESSES];  /* for the latest context */
@@ -76,13 +77,15 @@ static Evidence *evidence_for(Offered *offered, int32_t token, int text_length) 
     return &offered->items[offered->count++];
 }
 
-static void gather(Offered *offered, const NgramIndex *text, const NgramIndex *phrases,
-                   const Context *context) {
+static void gather(Offered *offered, const Lookup *lookup, const Context *context) {
+    const NgramIndex *text = &lookup->text, *phrases = &lookup->phrases;
     NgramMatch matches[MAX_MATCHES];
     int text_length = index_length(text);
     offered->count = 0;
     for (const NgramMatch *match = matches, *end = matches + index_find(text, context, matches);
          match < end; match++) {
+        if (match->token == lookup->shunned)
+            continue;
         Evidence *evidence = evidence_for(offered, match->token, text_length);
         evidence->count++;
         evidence->distance = MIN(evidence->distance, match->distance);
@@ -102,7 +105,7 @@ static void gather(Offered *offered, const NgramIndex *text, const NgramIndex *p
 /* Sets the guesses. */
 static void guess_after(Lookup *lookup, const Context *context) {
     Offered offered;
-    gather(&offered, &lookup->text, &lookup->phrases, context);
+    gather(&offered, lookup, context);
     int longest = 0, longest_rivals = 0;
     for (int i = 0; i < offered.count; i++)
         longest = MAX(longest, offered.items[i].length);
@@ -154,6 +157,7 @@ enum { LESSON_TOKENS = 32 }; /* each costs a search, and a prompt's end is most 
 
 Lookup *lookup_new(void) {
     Lookup *lookup = xcalloc(1, sizeof *lookup);
+    lookup->shunned = -1;
     memcpy(lookup->weights, first_weights, sizeof first_weights);
     for (int i = 0; i <= MAX_GUESSES; i++)
         lookup->logs[i] = log2f((float)MAX(i, 1));
@@ -180,8 +184,8 @@ void lookup_add(Lookup *lookup, const int32_t *ids, int count) {
     }
 }
 
-void lookup_add_gap(Lookup *lookup) {
-    index_add(&lookup->text, &(int32_t){INDEX_GAP}, 1);
+void lookup_shun(Lookup *lookup, int32_t token) {
+    lookup->shunned = token;
 }
 
 void lookup_add_phrase(Lookup *lookup, const int32_t *ids, int count) {

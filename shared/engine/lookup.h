@@ -17,7 +17,9 @@ void lookup_free(Lookup *lookup); /* NULL is fine */
 
 /* Extends the text, and learns from the last of the ids how far its matches can be trusted. */
 void lookup_add(Lookup *lookup, const int32_t *ids, int count);
-void lookup_add_gap(Lookup *lookup); /* which no match crosses, and nothing proposes */
+
+/* It never proposes that token of the text, such as an image's placeholder. -1 is none. */
+void lookup_shun(Lookup *lookup, int32_t token);
 
 /* Text that the syntax forces; not part of the text. A -1 among the ids parts two phrases. */
 void lookup_add_phrase(Lookup *lookup, const int32_t *ids, int count);

@@ -55,6 +55,14 @@ TEST(a_longer_match_beats_a_newer_one) {
     lookup_free(lookup);
 }
 
+TEST(a_placeholder_is_not_proposed) {
+    Lookup *lookup = lookup_of("look at this ####; look at", "");
+    ck_assert_int_eq(drafted(lookup, "", MOST, " this ####"), 10);
+    lookup_shun(lookup, '#');
+    ck_assert_int_eq(drafted(lookup, "", MOST, " this ####"), 6);
+    lookup_free(lookup);
+}
+
 TEST(equal_matches_make_a_branch) {
     Lookup *lookup = lookup_of("[open ABC] (open XYZ) {open ", "");
     ck_assert_int_ge(drafted(lookup, "", 24, "ABC"), 2);
