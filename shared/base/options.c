@@ -338,6 +338,12 @@ Options options_of_model(const Options *options, int index, bool shares) {
     return own;
 }
 
+void options_keep_first(Options *options) {
+    *options = options_of_model(options, 0, true);
+    options->model_count = MIN(options->model_count, 1);
+    options->named_count = 0;
+}
+
 bool options_was_named(const Options *options, const char *name) {
     bool was = false;
     for (int i = 0; i < options->named_count; i++)
@@ -575,11 +581,8 @@ bool command_parse(const Syntax *syntax, int count, char **arguments, Error *err
                  ? apply_flag(syntax, option, &values[i], error)
                  : apply_variable(options, option, variable_of(option->name).name, error);
     }
-    if (ok && options && !syntax->takes_models) {
-        *options = options_of_model(options, 0, true);
-        options->model_count = MIN(options->model_count, 1);
-        options->named_count = 0;
-    }
+    if (ok && options && !syntax->takes_models)
+        options_keep_first(options);
     return ok;
 }
 

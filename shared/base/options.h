@@ -83,6 +83,9 @@ static inline bool options_has_several(const Options *options) {
  * depends on a checkpoint, such as --context and --quant, give way to the defaults. */
 Options options_of_model(const Options *options, int index, bool shares);
 
+/* Forgets every model but the first, whose named values become plain ones. */
+void options_keep_first(Options *options);
+
 /* Whether the value of that option names this model. */
 bool options_was_named(const Options *options, const char *name);
 

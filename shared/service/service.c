@@ -53,11 +53,17 @@ static bool follow_residency(Service *service) {
 }
 
 /* With the same process id, so that it takes no supervisor, and the same build, whatever has been
- * installed since. */
-static int start_afresh(char **argv) {
+ * installed since. The arguments are the kernel's: in a bundle, the program is a loader's operand.
+ */
+static int start_afresh(void) {
+    Buffer words = {0};
+    Error error;
+    bool is_read = file_read_text("/proc/self/cmdline", &words, &error);
+    AUTO_FREE char **arguments = names_to_array(&words);
     closefrom(STDERR_FILENO + 1);
-    execv("/proc/self/exe", argv);
-    log_error("can't start afresh: %s", strerror(errno));
+    if (is_read)
+        execv("/proc/self/exe", arguments);
+    log_error("can't start afresh: %s", is_read ? strerror(errno) : error.text);
     return STATUS_START_AGAIN;
 }
 
@@ -332,5 +338,5 @@ int service_main(Role role, int argc, char **argv, ServiceBody *body) {
         return 1;
     }
     bool stays = service.is_unloaded && role_holds_model(role) && !service.is_interrupted;
-    return stays && !service.status ? start_afresh(argv) : service.status;
+    return stays && !service.status ? start_afresh() : service.status;
 }

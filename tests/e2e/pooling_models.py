@@ -38,3 +38,10 @@ def write_reranker(source, folder):
     change(folder / "LogitScore/config.json", true_token_id=ord("y"), false_token_id=ord("n"))
     change(folder / "config.json", is_original_qwen3_reranker=True)
     return folder
+
+
+def encoder_flags(source, folder):
+    """Adds the models `embed` and `rerank` to a server."""
+    embedder = write_embedder(source, folder / "embedder")
+    reranker = write_reranker(source, folder / "reranker")
+    return ["--model", f"embed={embedder}", "--model", f"rerank={reranker}"]

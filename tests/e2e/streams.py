@@ -15,8 +15,9 @@ class Stream:
 
     def __init__(self, server, fields):
         route = "/v1/chat/completions" if "messages" in fields else "/v1/completions"
+        headers = {"Authorization": f"Bearer {server.api_key}"} if server.api_key else {}
         self.connection = HTTPConnection("127.0.0.1", server.port, timeout=TIMEOUT)
-        self.connection.request("POST", route, json.dumps(fields | {"stream": True}))
+        self.connection.request("POST", route, json.dumps(fields | {"stream": True}), headers)
         self.response = self.connection.getresponse()
         assert self.response.status == 200, self.response.read()
         self.texts, self.reasons = {}, {}

@@ -19,6 +19,7 @@ from pathlib import Path
 import pytest
 
 from harness import TIMEOUT, Server, wait_until
+from pooling_models import encoder_flags
 from streams import LETTERS, Stream, reply_to
 
 BLOWS = int(os.environ.get("COPPICE_TEST_CHAOS", 20))
@@ -54,6 +55,18 @@ def requests_of(prompt_repeats, reply_tokens):
     ]
 
 
+POOLING = [
+    {"input": [f"{count} rods " * count for count in range(1, 30)]},
+    {"query": "Which tree?", "documents": ["ash " * 20, "hazel", "oak " * 5]},
+]
+
+
+def pooled(server, fields):
+    reply = server.post("/v1/embeddings" if "input" in fields else "/v1/rerank", fields)
+    assert reply.status == 200, reply.text
+    return reply.json["data" if "input" in fields else "results"]
+
+
 class Clients:
     """They send the requests again and again, and compare each reply with the undisturbed one."""
 
@@ -66,6 +79,10 @@ class Clients:
         rng = random.Random(seed)
         while not self.stopping.is_set():
             index = rng.randrange(len(self.requests))
+            if self.requests[index] in POOLING:
+                assert pooled(self.server, self.requests[index]) == self.expected[index]
+                self.replies += 1
+                continue
             salt = {"cache_salt": str(rng.randrange(3))}  # so that some prompts are cold
             stream = Stream(self.server, self.requests[index] | salt)
             while stream.read():
@@ -74,14 +91,16 @@ class Clients:
             self.replies += 1
 
 
-def services_now(server):
-    """Those that are still loading or attaching too, which /health doesn't list."""
+def services_now(server, model):
+    """Those that are still loading or attaching too, which /health doesn't list. With no
+    model, those of all."""
     pid = server.process.pid
     found = []
     for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
         with suppress(OSError):
-            program = Path(f"/proc/{child}/cmdline").read_text().split("\0")[0]
-            found.append((Path(program).name.removeprefix("coppice-"), int(child)))
+            program, *arguments = Path(f"/proc/{child}/cmdline").read_text().split("\0")
+            if not model or model in arguments:
+                found.append((Path(program).name.removeprefix("coppice-"), int(child)))
     return sorted(found)
 
 
@@ -107,11 +126,11 @@ def plan_round(rng):
     return plan
 
 
-def strike(server, role, pause, which, pool):
+def strike(server, model, role, pause, which, pool):
     """`which` of the role's processes, from 0 to 1. Gives the future of the pause's end."""
 
     def open_victim():
-        pids = [pid for name, pid in services_now(server) if name == role]
+        pids = [pid for name, pid in services_now(server, model) if name == role]
         return pids and max(syscall(PIDFD_OPEN, pids[int(which * len(pids))], 0), 0)
 
     def end():
@@ -124,14 +143,15 @@ def strike(server, role, pause, which, pool):
     return pool.submit(end)
 
 
-def run_round(server, clients, rng, blows):
+def run_round(server, clients, rng, blows, models):
+    """The first three kills fall on each of the models that has the role, and the rest on any."""
     done = Counter()
     clients.stopping.clear()
-    with ThreadPoolExecutor(CLIENTS + blows) as pool:
+    with ThreadPoolExecutor(CLIENTS + blows * len(models)) as pool:
         futures = [pool.submit(clients.run, rng.random()) for _ in range(CLIENTS)]
         try:
             wait_until(lambda: server.metric("coppice_requests_active"), "the clients")
-            for role, pause in plan_round(rng)[:blows]:
+            for number, (role, pause) in enumerate(plan_round(rng)[:blows]):
                 if rng.random() < 0.7:  # or else it falls on a recovery
                     goal = clients.events + rng.randrange(
                         1, clients.requests[0]["max_tokens"] // 4 + 2
@@ -143,7 +163,8 @@ def run_round(server, clients, rng, blows):
                         "the streams to move",
                     )
                 time.sleep(rng.random() * 0.04)
-                futures.append(strike(server, role, pause, rng.random(), pool))
+                for model in models if number < 3 and role != "decode" else [None]:
+                    futures.append(strike(server, model, role, pause, rng.random(), pool))
                 done[f"{'pause' if pause else 'kill'} {role}"] += 1
         finally:
             clients.stopping.set()
@@ -154,8 +175,8 @@ def run_round(server, clients, rng, blows):
     return done
 
 
-@pytest.mark.parametrize("backend", ["cpu", "attention", "cuda"])
-def test_kills_and_pauses_lose_no_token_and_leak_nothing(build, random_model, backend):
+@pytest.mark.parametrize("backend", ["cpu", "three-models", "cuda"])
+def test_kills_and_pauses_lose_no_token_and_leak_nothing(build, random_model, tmp_path, backend):
     flags = ["--context", 512, "--threads", 1, "--prefill-workers", 2, "--decode-workers", 2]
     flags += ["--max-batch", 2, "--prefill-chunk", 48]
     if backend == "cuda":  # the emulator repeats exactly, and these replies meet no near-tie
@@ -164,15 +185,21 @@ def test_kills_and_pauses_lose_no_token_and_leak_nothing(build, random_model, ba
         requests, blows = requests_of(0, 4)[1:4], BLOWS // 5
     else:
         flags += ["--backend", "cpu"]
-        requests, blows = requests_of(5, 120), BLOWS // (2 if backend == "attention" else 1)
+        requests, blows = requests_of(5, 120), BLOWS // (2 if backend == "three-models" else 1)
     rng = random.Random(backend)
     done = Counter()
-    model = random_model("attention" if backend == "attention" else "hybrid")
+    model, models, pooling = random_model("hybrid"), [None], []
+    if backend == "three-models":
+        flags += encoder_flags(random_model("attention"), tmp_path)
+        model, pooling = f"chat={random_model('attention')}", POOLING
+        models = ["chat", "embed", "rerank"]
     room = {"SIMT_MEMORY": "8192 0 0"}  # for four workers' contexts and graphs
     with Server(build, model, *flags, env=room) as server:
-        clients = Clients(server, requests, [reply_to(server, fields) for fields in requests])
+        expected = [reply_to(server, fields) for fields in requests]
+        expected += [pooled(server, fields) for fields in pooling]
+        clients = Clients(server, requests + pooling, expected)
         for start in range(0, blows, BLOWS_A_ROUND):
-            done += run_round(server, clients, rng, min(BLOWS_A_ROUND, blows - start))
+            done += run_round(server, clients, rng, min(BLOWS_A_ROUND, blows - start), models)
         resumes = server.metric("coppice_resumes_total")
     print(f"chaos: {clients.replies} replies, {resumes:.0f} resumes, {sorted(done.items())}")
     assert resumes > 0 and "ended by signal 9" in server.log

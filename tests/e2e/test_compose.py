@@ -184,6 +184,7 @@ def test_the_dashboard_asks_only_for_what_a_server_has(build, random_model, tmp_
         names = set(re.findall(r"([\w:]+){", target["expr"])) - {"up"}  # Prometheus's own
         labels = re.findall(r"by \((\w+)\)", target["expr"])
         labels += re.findall(r"{{(\w+)}}", target.get("legendFormat", ""))
+        labels = [label for label in labels if label != "model"]  # which takes several
         assert names
         for name in names:
             assert name in metrics

@@ -266,7 +266,7 @@ void bench_print_row(const json_object *row, const Column *columns) {
 static Energy read_energy(const Stretch *stretch) {
     if (stretch->meter || !stretch->client->is_coppice)
         return meter_read(stretch->meter);
-    json_object *status = client_get_status(stretch->client, &(Error){0});
+    json_object *status = client_get_status(stretch->client, NULL, &(Error){0});
     const json_object *figures = json_member(status, "energy");
     Energy energy = {.joules = json_number(figures, "joules", NAN),
                      .seconds = json_number(figures, "seconds", NAN)};

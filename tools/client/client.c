@@ -222,29 +222,44 @@ static bool get(Client *client, const char *path, HttpResponse *response, json_o
     return true;
 }
 
+/* Coppice also lists those that embed or rerank. */
+static json_object *first_chat_model(json_object *models) {
+    for (size_t i = 0; i < json_count(models); i++)
+        if (strcmp(json_text(json_item(models, i), "task", "generate"), "generate") == 0)
+            return json_item(models, i);
+    return json_item(models, 0);
+}
+
 bool client_open(Client *client, const ClientConfig *config, Error *error) {
     client_init(client, config);
     HttpResponse response;
     json_object *list;
     if (!get(client, "/v1/models", &response, &list, error))
         return false;
-    json_object *first = json_item(json_member(list, "data"), 0);
+    json_object *first = first_chat_model(json_member(list, "data"));
     client->model = xstrdup(config->model ? config->model : json_text(first, "id", "default"));
     client->is_coppice = strcmp(json_text(first, "owned_by", ""), "coppice") == 0;
     json_object_put(list);
     return true;
 }
 
-json_object *client_get_status(Client *client, Error *error) {
+json_object *client_get_status(Client *client, const char *model, Error *error) {
+    AUTO(buffer_free) Buffer path = {0};
+    buffer_add_text(&path, model ? "/status?model=" : "/status");
+    for (const char *byte = model ?: ""; *byte; byte++)
+        buffer_printf(&path, "%%%02X", (unsigned char)*byte);
     HttpResponse response;
     json_object *status;
-    if (!get(client, "/status", &response, &status, error))
+    if (!get(client, path.data, &response, &status, error))
         return NULL;
     if (response.status == 200 && json_typed(status, "roles", json_type_object))
         return status;
+    if (model && response.status == 400 && reply_error_text(status))
+        error_format(error, "%s", reply_error_text(status));
+    else
+        error_format(error, "/status gave HTTP status %ld and no Coppice server's report",
+                     response.status);
     json_object_put(status);
-    error_format(error, "/status gave HTTP status %ld and no Coppice server's report",
-                 response.status);
     return NULL;
 }
 

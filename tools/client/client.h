@@ -83,7 +83,7 @@ void client_close(Client *client);
 void client_init(Client *client, const ClientConfig *config);
 
 /* A Coppice server's /status, which the caller releases, or NULL. */
-json_object *client_get_status(Client *client, Error *error);
+json_object *client_get_status(Client *client, const char *model /* or NULL */, Error *error);
 
 /* The body of a streamed request for a reply to `messages`. The caller adds to it and releases it.
  */

@@ -12,6 +12,7 @@ enum { PLOT_WIDTH = 60, BAR_WIDTH = 20, SHOWN_REQUESTS = 8 };
 
 /* Each serves for a table's heading and for its rows. */
 #define SERVICE_ROW "%-10s %-8s %8s %8s %9s %12s %7s %8s"
+#define MODEL_ROW "%-8s %-11s %7s %6s %12s %10s %10s  %s"
 #define FIGURE_ROW "%-16s %12s %12s\n"
 #define REQUEST_ROW "%7s %-10s %6s %6s %6s %9s %9s"
 
@@ -30,6 +31,28 @@ static Cell duration_of(double seconds) {
         snprintf(cell.text, sizeof cell.text, "%.0f %s", floor(seconds / units[unit].seconds),
                  units[unit].name);
     return cell;
+}
+
+static void add_models(Buffer *out, const json_object *models) {
+    static const char *const pools[] = {"weights", "pages", "slots"};
+    if (json_count(models))
+        buffer_printf(out, "\n" MODEL_ROW "\n", "task", "state", "context", "active",
+                      "weights, MiB", "pages, MiB", "slots, MiB", "model");
+    for (size_t i = 0; i < json_count(models); i++) {
+        const json_object *model = json_object_array_get_idx(models, i);
+        Cell mib[COUNT_OF(pools)];
+        for (size_t pool = 0; pool < COUNT_OF(pools); pool++)
+            mib[pool] = cell_of(figure(json_member(model, "bytes"), pools[pool]) / (1 << 20), 0);
+        buffer_printf(out, MODEL_ROW "\n", json_text(model, "task", "-"),
+                      json_text(model, "state", "-"), cell_of(figure(model, "context"), 0).text,
+                      cell_of(figure(model, "active"), 0).text, mib[0].text, mib[1].text,
+                      mib[2].text, json_text(model, "name", "-"));
+        if (json_text(model, "failure", NULL))
+            buffer_printf(out, "  it could not be loaded: %s\n", json_text(model, "failure", ""));
+    }
+    if (json_count(models) > 1)
+        buffer_add_text(out,
+                        "(The rest is of the model in the first line; --model picks another.)\n");
 }
 
 static void add_service(Buffer *out, const char *role, const json_object *service,
@@ -170,6 +193,7 @@ static void print_status(const json_object *status) {
                   json_text(status, "backend", "no backend yet"), json_text(status, "version", "-"),
                   duration_of(figure(status, "uptime_s")).text,
                   json_text(status, "detail", "The server is ready."));
+    add_models(&out, json_member(status, "models"));
     add_services(&out, status);
     add_figures(&out, status);
     buffer_add_byte(&out, '\n');
@@ -184,7 +208,7 @@ static void print_status(const json_object *status) {
 }
 
 static bool show(Client *client, Error *error) {
-    AUTO_PUT json_object *status = client_get_status(client, error);
+    AUTO_PUT json_object *status = client_get_status(client, client->config.model, error);
     if (!status)
         return false;
     print_status(status);
@@ -196,7 +220,7 @@ static bool show(Client *client, Error *error) {
 static void watch(Client *client, int seconds) {
     while (!*client->config.cancel) {
         Error error;
-        json_object *status = client_get_status(client, &error);
+        json_object *status = client_get_status(client, client->config.model, &error);
         if (*client->config.cancel && !status)
             return;
         fputs(terminal_is_smart(stdout) ? "\033[H\033[J" : "\n", stdout);
@@ -216,6 +240,8 @@ Status status_command(int count, char **arguments, Error *error) {
     int seconds = 0;
     const Flag flags[] = {
         SERVER_FLAGS(config),
+        {"--model", "NAME", "of several, the one to show in full (default: the first)",
+         .text = &config.model},
         {"--watch", "SECONDS", "show it again at this interval, until Ctrl-C", .count = &seconds},
         {0},
     };

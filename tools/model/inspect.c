@@ -313,7 +313,7 @@ Status inspect_command(int count, char **arguments, Error *error) {
         return STATUS_USAGE;
     bool has_several = !model && options_has_several(&options);
     if (!has_several)
-        options = options_of_model(&options, 0, true);
+        options_keep_first(&options);
     if (!(options.model = model ?: options.model))
         return usage_error(error, "name a model: a folder, a GGUF file, or one that is downloaded");
     log_configure("inspect", options.log_level);

@@ -201,8 +201,13 @@ static Connection *most_idle(const HttpServer *server) {
 
 /* Requests */
 
-const char *exchange_argument(const Exchange *exchange, const char *name) {
-    return MHD_lookup_connection_value(exchange->connection->peer, MHD_GET_ARGUMENT_KIND, name);
+char *exchange_argument(const Exchange *exchange, const char *name) {
+    const char *sent =
+        MHD_lookup_connection_value(exchange->connection->peer, MHD_GET_ARGUMENT_KIND, name);
+    char *text = sent ? xstrdup(sent) : NULL;
+    if (text)
+        MHD_http_unescape(text);
+    return text;
 }
 
 Span exchange_header(const Exchange *exchange, const char *name) {

@@ -78,8 +78,8 @@ const char *http_address(const HttpServer *server);
 
 Span exchange_header(const Exchange *exchange, const char *name); /* `data` is NULL if absent */
 
-/* Of the query string, decoded. NULL if absent. */
-const char *exchange_argument(const Exchange *exchange, const char *name);
+/* Of the query string, decoded. NULL if absent; else the caller frees it. */
+char *exchange_argument(const Exchange *exchange, const char *name);
 
 /* Otherwise the body is read and dropped. */
 void exchange_keep_body(Exchange *exchange);

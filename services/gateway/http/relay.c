@@ -105,7 +105,9 @@ static void on_leave(void *context) {
     listener->exchange = NULL;
     if (!listener->is_scheduled)
         return;
+    log_set_model(options_model_label(&listener->model->setup.options));
     scheduler_cancel(listener->model->scheduler, listener);
+    log_set_model(NULL);
     end_response(listener);
 }
 
@@ -268,7 +270,9 @@ static void schedule(Listener *listener) {
     if (listener->needs_workers)
         served_hold(&listener->api->models, listener->model);
     listener->is_scheduled = true;
+    log_set_model(options_model_label(&listener->model->setup.options));
     scheduler_submit(listener->model->scheduler, request, on_event, listener);
+    log_set_model(NULL);
     /* So it is logged and counted like any other that is cancelled. */
     if (!listener->exchange)
         on_leave(listener);

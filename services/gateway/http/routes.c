@@ -73,8 +73,8 @@ static void serve_models(const Api *api, Exchange *exchange) {
         has_any |= peers_is_ready(&model->peers, false, &fault);
         json_printf(&json,
                     "{'id':'%s','object':'model','created':%ld,'owned_by':'coppice',"
-                    "'max_model_len':%g,'context_length':%g},",
-                    model->name, (long)api->monitor->started, context, context);
+                    "'max_model_len':%g,'context_length':%g,'task':'%s'},",
+                    model->name, (long)api->monitor->started, context, context, served_task(model));
     }
     json_printf(&json, "]}");
     if (has_any)
@@ -93,7 +93,7 @@ static void serve_health(const Api *api, Exchange *exchange) {
 }
 
 static void serve_status(const Api *api, Exchange *exchange) {
-    const char *name = exchange_argument(exchange, "model");
+    AUTO_FREE char *name = exchange_argument(exchange, "model");
     int index = 0;
     Fault fault = {.kind = FAULT_INVALID, "model"};
     if (name && !options_require_model(api->options, name, &index, &fault.error)) {

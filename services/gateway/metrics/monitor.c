@@ -344,16 +344,14 @@ static void write_history(const ModelMonitor *monitor, Buffer *out) {
 }
 
 static void write_summary(ModelMonitor *monitor, Buffer *out) {
-    static const char *const tasks[] = {"generate", "embed", "rerank"};
     const ServedModel *model = monitor->served;
     monitor_look(monitor);
     const CacheVitals *cache = monitor_cache(monitor) ?: &(CacheVitals){0};
     json_printf(out,
                 "{'name':'%s','task':'%s','state':'%s','context':%d,'active':%d,'failure':'%s',"
                 "'bytes':{'weights':%g,'pages':%g,'slots':%g}},",
-                model->name, tasks[model->peers.model.task], served_state(model),
-                model->peers.model.context, model->requests,
-                *model->loading.failure.text ? model->loading.failure.text : NULL,
+                model->name, served_task(model), served_state(model), model->peers.model.context,
+                model->requests, *model->loading.failure.text ? model->loading.failure.text : NULL,
                 (double)cache->weight_bytes, (double)cache->page_bytes, (double)cache->slot_bytes);
 }
 

@@ -22,6 +22,7 @@ function draw(status) {
     `up ${duration(status.uptime_s)}`,
   ];
   write($("#facts"), facts.filter(Boolean).join(" · "));
+  drawModels(status);
   drawTiles(status);
   drawPlots(status);
   drawRequests(status);
@@ -65,9 +66,11 @@ function askForKey() {
 
 // Undefined if the server wants a key, and null if it doesn't answer.
 async function fetchStatus() {
+  const query = chosenModel === null ? "" : `?model=${encodeURIComponent(chosenModel)}`;
   try {
-    const response = await call("status", { signal: AbortSignal.timeout(TIMEOUT_MS) });
+    const response = await call(`status${query}`, { signal: AbortSignal.timeout(TIMEOUT_MS) });
     if (response.status === 401) return undefined;
+    if (response.status === 400) chosenModel = null; // another server is at this address now
     return response.ok ? await response.json() : null;
   } catch {
     return null;

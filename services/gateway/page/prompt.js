@@ -37,6 +37,7 @@ function describeReply({ usage, timings }, finish) {
 
 async function streamReply(prompt, signal) {
   const body = JSON.stringify({
+    model: $("#model").textContent,
     messages: [{ role: "user", content: prompt }],
     max_tokens: REPLY_TOKENS,
     stream: true,

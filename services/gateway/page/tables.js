@@ -1,4 +1,4 @@
-// The summary's tiles, the waterfall of requests, and the services.
+// The models, the summary's tiles, the waterfall of requests, and the services.
 
 const SHOWN_REQUESTS = 12;
 const PHASES = ["tokenizing", "waiting", "prefill", "decode"];
@@ -7,6 +7,8 @@ const TONES = {
   cancelled: "caution",
   silent: "caution",
   leaving: "caution",
+  loading: "caution",
+  unavailable: "bad",
   error: "bad",
   missing: "bad",
   refused: "bad",
@@ -15,6 +17,26 @@ const TONES = {
 function writeCells(row, tone, texts) {
   texts.forEach((text, i) => write(row.cells[i], text));
   $(".state", row).className = `state ${tone ?? ""}`;
+}
+
+// Models
+
+let chosenModel = null; // whose status the next poll asks for
+
+function drawModels({ models, model: shown }) {
+  $("#models").hidden = models.length < 2;
+  $("#try").hidden = models.find(({ name }) => name === shown).task !== "generate";
+  fill($("#models tbody"), "#served", models, (row, { name, state, task, active, ...model }) => {
+    const button = $("button", row);
+    write(button, name);
+    button.setAttribute("aria-pressed", name === shown);
+    button.onclick = () => (chosenModel = name);
+    const { weights, pages, slots } = model.bytes;
+    const texts = [state, task, count(active), bytes(weights), bytes(pages), bytes(slots)];
+    texts.forEach((text, i) => write(row.cells[i + 1], text));
+    $(".state", row).className = `state ${TONES[state] ?? ""}`;
+    row.title = model.failure ?? "";
+  });
 }
 
 // Tiles
@@ -99,7 +121,7 @@ function drawRequests(status) {
 
 // Services
 
-function drawServices({ roles, services, cache, resumes }) {
+function drawServices({ roles, services, cache, resumes, models, model }) {
   const rows = Object.entries(roles).flatMap(([role, { wanted, restarts }]) => {
     const own = services.filter((service) => service.role === role);
     while (own.length < wanted) own.push({ state: "missing" });
@@ -125,7 +147,11 @@ function drawServices({ roles, services, cache, resumes }) {
   write($("#resumes"), resumes ? `${plural(resumes, "request")} resumed` : "");
 
   const { slots, disk } = cache ?? {};
+  const held = models.find(({ name }) => name === model).bytes;
   const lines = [
+    held.weights &&
+      `Shared memory: weights ${bytes(held.weights)}, KV pages ${bytes(held.pages)}, ` +
+        `state slots ${bytes(held.slots)}`,
     slots?.total &&
       `State slots: ${slots.leased} leased and ${slots.cached} cached, of ${slots.total}`,
     disk &&

@@ -112,6 +112,11 @@ const char *served_state(const ServedModel *model) {
                                                             : "unavailable";
 }
 
+const char *served_task(const ServedModel *model) {
+    static const char *const names[] = {"generate", "embed", "rerank"};
+    return names[model->peers.model.task];
+}
+
 void served_hold(ServedModels *models, ServedModel *model) {
     if (model->requests++ == 0 && residency_is_out(model->peers.residency))
         loading_check(models);

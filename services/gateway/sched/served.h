@@ -56,6 +56,8 @@ bool served_is_ready(const ServedModel *model, bool whole, Fault *fault);
 /* "ready" or "unavailable", or by --idle-unload "unloading", "unloaded" or "loading". */
 const char *served_state(const ServedModel *model);
 
+const char *served_task(const ServedModel *model); /* "generate", "embed" or "rerank" */
+
 bool served_are_idle(const ServedModels *models);
 
 /* Around a request that needs the model's workers. */

@@ -1,6 +1,9 @@
+#include "base/arguments.h"
 #include "base/buffer.h"
+#include "base/file.h"
 #include "base/memory.h"
 #include "base/options.h"
+#include "tests/unit/scratch.h"
 #include "tests/unit/unit.h"
 
 TEST(a_flag_wins_over_its_variable) {
@@ -136,4 +139,69 @@ TEST(a_child_gets_the_options_as_they_are_now_whatever_it_inherits) {
     char *line = command_of(&options);
     ck_assert_str_eq(line, "child --prefix-cache on --decode-workers 4 --drain-timeout 0 ");
     free(line);
+}
+
+/* Several models */
+
+static bool parse_for_server(Options *options, int count, const char **words, Error *error) {
+    Syntax syntax = {"", .options = options, .takes_models = true};
+    return command_parse(&syntax, count, (char **)words, error);
+}
+
+TEST(values_may_name_their_model_and_reach_a_child) {
+    setenv("COPPICE_MODEL", " chat = org/a , org/b:Q4,, e=org/c\r", 1);
+    setenv("COPPICE_REQUEST_DEFAULTS",
+           "{\"seed\": 1, \"stop\": \"=\"}, Chat={\"n\": 2,\"seed\": 3}", 1);
+    const char *words[] = {"--context=org/b:Q4=64", "--context=512", "--quant=q6,e=none"};
+    Options given, child;
+    Error error;
+    ck_assert_msg(parse_for_server(&given, COUNT_OF(words), words, &error), "%s", error.text);
+    unsetenv("COPPICE_MODEL");
+    unsetenv("COPPICE_REQUEST_DEFAULTS");
+    const char **command = options_command(&given, (const char *[]){NULL});
+    int count = 0;
+    while (command[count])
+        count++;
+    ck_assert_msg(parse_for_server(&child, count, command, &error), "%s", error.text);
+
+    ck_assert_int_eq(child.model_count, 3);
+    Options chat = options_of_model(&child, 0, true), plain = options_of_model(&child, 1, true);
+    Options encoder = options_of_model(&child, 2, false);
+    ck_assert_str_eq(chat.model, "org/a");
+    ck_assert_str_eq(options_model_name(&chat), "chat");
+    ck_assert_str_eq(options_model_name(&plain), "org/b:Q4");
+    ck_assert_str_eq(chat.request_defaults, "{\"n\": 2,\"seed\": 3}");
+    ck_assert_str_eq(plain.request_defaults, "{\"seed\": 1, \"stop\": \"=\"}");
+    ck_assert(chat.context == 512 && plain.context == 64 && encoder.context == 0);
+    ck_assert(chat.quant == QUANT_Q6 && encoder.quant == QUANT_NONE);
+    free(command);
+}
+
+TEST(a_path_that_exists_is_one_model_whatever_its_name_holds) {
+    FilePath path = file_path("%s/lr=3,b", scratch_folder()), named = file_path("x=%s", path.text);
+    Options options;
+    Error error;
+    ck_assert(file_make_folders(path.text, 0700, &error));
+    const char *words[] = {"--model", path.text, "--model", named.text};
+    ck_assert(parse_for_server(&options, COUNT_OF(words), words, &error));
+    ck_assert_int_eq(options.model_count, 2);
+    ck_assert_str_eq(options_name_at(&options, 0), path.text);
+    ck_assert_str_eq(options.models[1].source, path.text);
+}
+
+TEST(mistakes_with_several_models_are_named) {
+    static const char *const cases[][3] = {
+        {"--model=a", "--model=A=b", "two models are named A"},
+        {"--model=a", "--model=b=", "expected MODEL or NAME=MODEL"},
+        {"--model=a,b,c,d,e,f,g,h", "--model=i", "at most 8 models"},
+        {"--model=chat=a,b", "--context=cat=8", "no model is named 'cat'; the server has chat, b"},
+        {"--model=chat=a,b", "--context=chat=x", "expected a whole number"},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        Options options;
+        Error error;
+        ck_assert(
+            !parse_for_server(&options, 2, (const char *[]){cases[i][0], cases[i][1]}, &error));
+        assert_contains(error.text, cases[i][2]);
+    }
 }
