@@ -205,7 +205,7 @@ static void multiply_part(void *context, int task, int thread) {
     }
 }
 
-void cpu_linear(Cpu *cpu, const LinearOp *op) {
+static void multiply_rows(Cpu *cpu, const LinearOp *op) {
     const Matrix *matrix = &op->matrix;
     LinearJob job = {cpu->kernels, op, cpu_packed_rows(cpu->kernels, matrix),
                      .pairs = CEIL_DIV(matrix->rows, 2 * TILE_ROWS)};
@@ -217,4 +217,57 @@ void cpu_linear(Cpu *cpu, const LinearOp *op) {
     int least = ROUND_UP(cpu_least_parts(bytes, op->rows), threads_count(cpu->threads));
     job.tasks = MIN(MAX(balanced, least), job.pairs);
     threads_run(cpu->threads, job.tasks, multiply_part, &job);
+}
+
+/* Massive activations. In an encoder, nearly all of a row such as [CLS] may lie in one channel, and
+ * 8 bits leave little of that channel's block. A short text's vector shows it. So before a GELU,
+ * such a row is multiplied again in two parts: its large elements, and the rest. */
+
+enum { SPLIT_ROWS = GROUP_ROWS / 2 }; /* at a time */
+
+/* Of a row's sum of squares, in one element. */
+static const float MASSIVE_SHARE = 1.0f / 3, LARGE_SHARE = 1.0f / 64;
+
+/* `parts` is [2][count]. False, with nothing written, for an ordinary row. */
+static bool split_if_massive(const Kernels *kernels, const float *x, int count, float *parts) {
+    float squares = kernels->sum_of_squares(x, count);
+    int massive = 0;
+    for (int i = 0; i < count; i++)
+        massive += x[i] * x[i] > MASSIVE_SHARE * squares;
+    for (int i = 0; massive && i < count; i++) {
+        parts[i] = x[i] * x[i] > LARGE_SHARE * squares ? x[i] : 0;
+        parts[count + i] = x[i] - parts[i];
+    }
+    return massive;
+}
+
+static void redo_massive_rows(Cpu *cpu, const LinearOp *op) {
+    size_t columns = op->matrix.columns, width = op->matrix.rows;
+    size_t stride = ROUND_UP(width, TILE_ROWS);
+    float *parts =
+        scratch_reserve(&cpu->partials, (columns + stride) * 2 * SPLIT_ROWS * sizeof *parts);
+    float *sums = parts + columns * 2 * SPLIT_ROWS;
+    for (int row = 0; row < op->rows;) {
+        int rows[SPLIT_ROWS], count = 0;
+        for (; row < op->rows && count < SPLIT_ROWS; row++)
+            if (split_if_massive(cpu->kernels, op->input + row * columns, (int)columns,
+                                 parts + columns * 2 * count))
+                rows[count++] = row;
+        if (count)
+            multiply_rows(cpu, &(LinearOp){op->matrix, parts, .output = sums, .rows = 2 * count,
+                                           .output_stride = (int)stride});
+        for (int r = 0; r < count; r++) {
+            float *y = sums + stride * 2 * r;
+            for (size_t i = 0; i < width; i++)
+                y[i] += y[stride + i] + (op->bias ? op->bias[i] : 0);
+            cpu->kernels->gelu(op->mode, y, (int)stride);
+            memcpy(op->output + rows[r] * width, y, width * sizeof *y);
+        }
+    }
+}
+
+void cpu_linear(Cpu *cpu, const LinearOp *op) {
+    multiply_rows(cpu, op);
+    if (mode_is_gelu(op->mode) && !op->norm && takes_integers(op->matrix.format))
+        redo_massive_rows(cpu, op);
 }

@@ -285,8 +285,25 @@ static Format converted_format(const StoredMatrix *source, Quant quant) {
     }
 }
 
-/* What is quantised stays as it is, whatever `quant` says. */
-static Weight held_as(const Planner *planner, const StoredMatrix *source, Quant quant) {
+static Quant quant_for(const Planner *planner, TensorUse use) {
+    Quant quant = planner->quant;
+    /* Most of an encoder's attention goes to [CLS], whose value is the small difference of large
+     * terms. With a CPU's 8-bit activations, it would be half of a short text's error. */
+    if (use == AS_ENCODER_VALUES && quant == QUANT_Q8 && planner->backend &&
+        planner->backend->is_host)
+        return QUANT_NONE;
+    /* A token's embedding is one row, with no others to average its rounding out: 6 bits or more.
+     */
+    if (use == AS_EMBEDDING && (quant == QUANT_NVFP4 || quant == QUANT_FP8))
+        return QUANT_Q8;
+    return (use == AS_EMBEDDING || use == AS_HEAD) && quant == QUANT_Q5 ? QUANT_Q6 /* as Q4_K_M */
+                                                                        : quant;
+}
+
+/* What is quantised stays as it is, whatever --quant says. */
+static Weight held_as(const Planner *planner, const Recipe *recipe, int index) {
+    const StoredMatrix *source = &recipe->sources[index];
+    Quant quant = quant_for(planner, recipe->uses[index]);
     Format stored = source->format;
     bool is_float = stored == FORMAT_F32 || stored == FORMAT_F16 || stored == FORMAT_BF16;
     Format format = is_float ? converted_format(source, quant) : stored;
@@ -296,24 +313,14 @@ static Weight held_as(const Planner *planner, const StoredMatrix *source, Quant 
                     .wide_input = format_has_row_scales(format) && !narrows};
 }
 
-static Quant quant_for(TensorUse use, Quant quant) {
-    /* A token's embedding is one row, with no others to average its rounding out: 6 bits or more.
-     */
-    if (use == AS_EMBEDDING && (quant == QUANT_NVFP4 || quant == QUANT_FP8))
-        return QUANT_Q8;
-    return (use == AS_EMBEDDING || use == AS_HEAD) && quant == QUANT_Q5 ? QUANT_Q6 /* as Q4_K_M */
-                                                                        : quant;
-}
-
 static bool can_fuse(Weight a, Weight b) {
     return a.format == b.format && a.wide_input == b.wide_input;
 }
 
 /* Fuses each run of neighbours that are held alike into one of `out`. */
 static void place_matrices(Planner *planner, const Recipe *all, Weight *out) {
-    Quant quant = quant_for(all->uses[0], planner->quant);
     for (int i = 0; i < all->source_count;) {
-        Recipe run = {.weight = held_as(planner, &all->sources[i], quant), .layer = all->layer};
+        Recipe run = {.weight = held_as(planner, all, i), .layer = all->layer};
         run.weight.experts = all->weight.experts;
         memcpy(run.prefix, all->prefix, PREFIX_BYTES);
         do {
@@ -322,7 +329,7 @@ static void place_matrices(Planner *planner, const Recipe *all, Weight *out) {
             run.names[run.source_count] = all->names[i];
             run.sources[run.source_count++] = all->sources[i++];
         } while (i < all->source_count && all->sources[i].order == run.sources[0].order &&
-                 can_fuse(run.weight, held_as(planner, &all->sources[i], quant)));
+                 can_fuse(run.weight, held_as(planner, all, i)));
         *out++ = place(planner, run);
     }
 }

@@ -9,10 +9,11 @@ typedef enum {
     /* Matrices, in the format that --quant asks for */
     AS_MATRIX,
     AS_QUERIES,
-    AS_KEYS,   /* may have a scale for the KV cache beside it */
-    AS_VALUES, /* likewise */
-    AS_SWIGLU, /* an MLP's gate, and then its up projection */
-    AS_HEAD,   /* the embedding, if the model ties them */
+    AS_KEYS,           /* may have a scale for the KV cache beside it */
+    AS_VALUES,         /* likewise */
+    AS_ENCODER_VALUES, /* see quant_for() */
+    AS_SWIGLU,         /* an MLP's gate, and then its up projection */
+    AS_HEAD,           /* the embedding, if the model ties them */
     /* Matrices that are rounded less */
     AS_EMBEDDING,
     AS_EXACT,  /* tiny, with errors that compound: neither it nor its input is rounded */

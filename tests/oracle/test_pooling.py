@@ -157,7 +157,7 @@ def test_what_is_not_implemented_is_refused(saved, inspect, tmp_path, kind, name
 # Real models
 
 PASSAGES = [
-    "This is an example sentence",
+    ".",  # where the rounding of [CLS] counts most
     "query: how much protein should a female eat",
     "Berlin is well known for its museums.",
     "Çà et là, l'ÉTÉ: naïve Straße, 柏林有多少人口? ベルリン 🌳\tok\x07",

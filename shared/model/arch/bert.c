@@ -56,7 +56,7 @@ static void layer_tensors(Planner *planner, const ModelConfig *c, LayerPlan *l) 
     const TensorRow table[] = {
         {l->qkv_proj, AS_MATRIX, d, d, .name = "attention.self.query.weight"},
         {l->qkv_proj, AS_MATRIX, d, d, .name = "attention.self.key.weight"},
-        {l->qkv_proj, AS_MATRIX, d, d, .name = "attention.self.value.weight"},
+        {l->qkv_proj, AS_ENCODER_VALUES, d, d, .name = "attention.self.value.weight"},
         {&l->qkv_bias, AS_ARRAY, d, 1, .name = "attention.self.query.bias"},
         {&l->qkv_bias, AS_ARRAY, d, 1, .name = "attention.self.key.bias"},
         {&l->qkv_bias, AS_ARRAY, d, 1, .name = "attention.self.value.bias"},

@@ -254,6 +254,8 @@ static void check_rows_alone(Cpu *cpu, int format) {
     enum { ROWS = GROUP_ROWS + 11, OUTPUTS = 75, COLUMNS = 768 };
     static float together[ROWS][OUTPUTS], apart[ROWS][OUTPUTS];
     AUTO_FREE float *input = noise((size_t)ROWS * COLUMNS);
+    for (size_t r = 0; r < ROWS; r += 1 + r % 3 / 2)
+        input[r * COLUMNS + r] = 100; /* a massive activation */
     LinearOp op = {noise_stack(cpu, format, OUTPUTS, COLUMNS).matrix,
                    input,
                    .bias = input,
