@@ -168,6 +168,36 @@ def test_texts_and_pairs(build, tmp_path, make):
             assert driver.decode(ids) == wanted.replace("ubertoken", "ÜberToken")  # as it is listed
 
 
+def in_version_2(tokenizer):
+    """As `tokenizers` 1.0 saves these two."""
+    file = json.loads(tokenizer.to_str()) | {"version": "2.0"}
+    if file["model"]["type"] == "BPE":
+        split = file["pre_tokenizer"]["pretokenizers"][0]
+        pattern = {"Regex": {"pattern": split["pattern"]["Regex"], "syntax": "fancy_regex"}}
+        file["model"]["byte_level"] = True
+        return file | {"pre_tokenizer": {"type": "Split", "pattern": pattern}}
+    metaspace = {"replacement": "▁", "prepend": "always", "whitespace_match": "any_unicode"}
+    single = [{"ids": [0]}, {"seq": "A"}, {"ids": [1]}]
+    pair = [*single[:2], {"ids": [1, 1]}, {"seq": "B"}, single[2]]
+    return file | {
+        "piece_normalizer": {"type": "Metaspace"} | metaspace,
+        "pre_tokenizer": {
+            "type": "Split",
+            "pattern": {"String": "▁"},
+            "behavior": "MergedWithNext",
+        },
+        "post_processor": {"type": "TemplateProcessing", "single": single, "pair": pair},
+    }
+
+
+@pytest.mark.parametrize("make", [like_qwen2, like_xlm_roberta])
+def test_version_2_of_the_file(build, tmp_path, make):
+    oracle = make(random.Random(1))
+    (tmp_path / "tokenizer.json").write_text(json.dumps(in_version_2(oracle)))
+    with Driver(build, tmp_path) as driver:
+        assert_same_inputs(driver, oracle, texts_for(oracle, 100), query="the quick")
+
+
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["all-MiniLM-L6-v2", "paraphrase-multilingual-MiniLM-L12-v2"])
 def test_a_real_tokenizer(build, tmp_path, name):

@@ -23,7 +23,8 @@ typedef enum {
 typedef struct {
     const uint32_t *units;
     size_t unit_count;
-    Text strings; /* each is ended by a NUL */
+    Text strings;    /* each is ended by a NUL */
+    bool keeps[128]; /* the ASCII characters that have no rule of their own */
 } CharsMap;
 
 struct NormalizerStep {
@@ -145,24 +146,15 @@ static bool apply_rule(const CharsMap *map, Rewrite *rewrite, size_t start, size
     return rule;
 }
 
-static size_t grapheme_end(Text text, size_t at) {
-    int32_t state = 0, previous = text_next(text, &at);
-    for (size_t next = at; at < text.length; at = next) {
-        int32_t character = text_next(text, &next);
-        if ((previous | character) < 0x80
-                ? previous != '\r' || character != '\n'
-                : utf8proc_grapheme_break_stateful(previous, character, &state))
-            break;
-        previous = character;
-    }
-    return at;
-}
-
 /* As in the `tokenizers` library and unlike in SentencePiece, a rule for the start of a short
  * grapheme replaces all of it, and a longer one is taken a character at a time. */
 static Text apply_chars_map(const CharsMap *map, Text text, Buffer *out) {
     Rewrite rewrite = {text, out, 0};
     for (size_t start = 0, end; start < text.length; start = end) {
+        const uint8_t *here = (const uint8_t *)text.bytes + start;
+        end = start + 1;
+        if (end < text.length && (here[0] | here[1]) < 0x80 && map->keeps[here[0]])
+            continue;
         end = grapheme_end(text, start);
         if ((end - start < 6 && apply_rule(map, &rewrite, start, end)) || end - start == 1)
             continue;
@@ -183,7 +175,9 @@ static bool load_chars_map(CharsMap *map, Arena *arena, Text base64, Error *erro
     if (bytes < 0 || !words[0] || words[0] % sizeof *words || trie_end > (size_t)bytes)
         return error_set(error, "the normalizer's precompiled_charsmap is damaged");
     Text strings = text_from((char *)words + trie_end, (size_t)bytes - trie_end, ORIGIN_TRUSTED);
-    *map = (CharsMap){words + 1, words[0] / sizeof *words, strings};
+    *map = (CharsMap){words + 1, words[0] / sizeof *words, strings, {0}};
+    for (char byte = ' '; byte < 0x7F; byte++)
+        map->keeps[(int)byte] = !find_rule(map, text_from(&byte, 1, ORIGIN_TRUSTED));
     return utf8_valid_length(strings.bytes, strings.length) == strings.length ||
            error_set(error, "the normalizer's precompiled_charsmap is not UTF-8");
 }

@@ -129,6 +129,22 @@ Text unicode_for_patterns(Text text, Buffer *storage) {
     return storage->length ? text_from(storage->data, text.length, text.origin) : text;
 }
 
+size_t grapheme_end(Text text, size_t at) {
+    int32_t state = 0, previous = text_next(text, &at);
+    for (size_t next = at; at < text.length; at = next) {
+        int32_t character = text_next(text, &next);
+        if (character >= 0x897 &&
+            (IS_IN(new_marks, character) || (character >= 0x1ACF && character <= 0x1AEB)))
+            character = 0x300; /* a mark of Unicode 15 to 17 */
+        if ((previous | character) < 0x80
+                ? previous != '\r' || character != '\n'
+                : utf8proc_grapheme_break_stateful(previous, character, &state))
+            break;
+        previous = character;
+    }
+    return at;
+}
+
 static utf8proc_category_t bert_category(int32_t character) {
     if (character == 0x166D || character == 0x111C9)
         return UTF8PROC_CATEGORY_PO;

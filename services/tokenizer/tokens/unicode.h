@@ -16,6 +16,9 @@ typedef enum { FORM_NFD, FORM_NFC, FORM_NFKD, FORM_NFKC } NormalForm;
 /* The result is `text` itself, or lies in `storage`, which starts empty. */
 Text unicode_normalize(Text text, NormalForm form, Buffer *storage);
 
+/* Of the grapheme cluster that begins at `at`. */
+size_t grapheme_end(Text text, size_t at);
+
 bool is_bert_control(int32_t character);     /* categories Cc, Cf and Co */
 bool is_bert_accent(int32_t character);      /* Mn */
 bool is_bert_punctuation(int32_t character); /* P, and every symbol of ASCII */
