@@ -108,7 +108,6 @@ static void offer(Lattice *lattice, size_t end, int32_t id, double score) {
 }
 
 static void fill_lattice(const PieceModel *pieces, Text word, Lattice *lattice) {
-    lattice->scores[0] = 0;
     for (size_t start = 0, next = 0; start < word.length; start = next) {
         double so_far = lattice->scores[start % COUNT_OF(lattice->scores)];
         bool is_known = false;
@@ -131,8 +130,7 @@ static void fill_lattice(const PieceModel *pieces, Text word, Lattice *lattice) 
 void unigram_encode(const PieceModel *pieces, Text word, IdList *out) {
     size_t bytes = ((size_t)word.length + 1) * sizeof(int32_t), first = out->count;
     AUTO_FREE int32_t *last = memset(xmalloc(bytes), 0xFF, bytes);
-    Lattice lattice;
-    lattice.last = last;
+    Lattice lattice = {.last = last};
     fill_lattice(pieces, word, &lattice);
     for (size_t end = word.length; end;) {
         int32_t id = last[end] < 0 ? pieces->unknown : last[end];
