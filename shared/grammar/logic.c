@@ -155,7 +155,10 @@ static bool can_be_negated(json_object *schema) {
          *keyword; keyword++)
         if (json_member(schema, *keyword) && !schema_says_nothing(json_member(schema, *keyword)))
             return false;
-    return json_object_is_type(schema, json_type_object) &&
+    size_t parts = json_member_count(json_member(schema, "properties"));
+    for (const char *const *keyword = KEYS("required", "allOf", "anyOf"); *keyword; keyword++)
+        parts += json_count(json_member(schema, *keyword));
+    return json_object_is_type(schema, json_type_object) && parts <= 2 * (size_t)MAX_MEMBERS &&
            !format_named(json_text(schema, "format", ""), false);
 }
 
@@ -212,7 +215,8 @@ static bool restate_if(const Restating *restating, json_object *schema, json_obj
 static bool restate_dependencies(const Restating *restating, json_object *schema,
                                  json_object *value, json_object *list) {
     (void)schema;
-    if (!json_object_is_type(value, json_type_object))
+    if (!json_object_is_type(value, json_type_object) ||
+        json_member_count(value) > MAX_BRANCH_SCHEMAS)
         return false;
     json_object_object_foreach(value, name, needed) {
         json_object *then = json_object_is_type(needed, json_type_array)
