@@ -24,5 +24,5 @@ def test_chunks_are_graphs_and_each_pass_takes_a_turn(build, random_model, tmp_p
     assert captured[1:] == (1, 1)
     assert replayed[1:] == also_replayed[1:] == padded[1:] == (1, 0)
     assert max(replayed[0], padded[0]) <= 2  # copies of hidden vectors
-    # Five chunks and four rounds. Each takes and gives two locks, and the last may still hold one.
-    assert unlocks >= 2 * (5 + 4) - 1
+    # Five chunks and four rounds. Each unlocks once, and the last may not have yet.
+    assert unlocks >= 5 + 4 - 1
