@@ -64,7 +64,7 @@ static bool is_more_urgent(const Claim *claim, const Claim *other) {
 
 /* The last token is always computed, as its hidden vector gives the first of the reply. */
 static int reusable_length(const Claim *claim) {
-    return (int)claim->ids.count - 1;
+    return (int)claim->ids.count - 1 - claim->acquire.recomputed;
 }
 
 LeaseManager *leases_new(const LeaseConfig *config, LeaseGranted *granted, void *context) {
@@ -182,7 +182,7 @@ static void plan_snapshots(LeaseManager *manager, Claim *claim, PrefixMatch matc
 static int common_length(const Claim *leader, const Claim *follower) {
     if (strcmp(leader->acquire.salt, follower->acquire.salt) != 0)
         return 0;
-    int length = 0, most = MIN(reusable_length(leader), reusable_length(follower));
+    int length = 0, most = MIN((int)leader->ids.count - 1, reusable_length(follower));
     while (length < most && leader->ids.ids[length] == follower->ids.ids[length])
         length++;
     return length;

@@ -45,11 +45,17 @@ Sampler stream_sampler(const Stream *stream);
 /* Adds chosen tokens to the ids, makes them the news, and ends the stream at its last. */
 void stream_add_tokens(Stream *stream, const Chosen *chosen);
 
+/* Those that must come before the reply may end. None unless it is above 0. */
+static inline int stream_tokens_owed(const Stream *stream) {
+    return stream->job.min_tokens - ((int)stream->ids.count - stream->job.prompt_length);
+}
+
 /* Whether its next pass may need any. Masks cost a GPU a wait in each round, so a stream whose
  * constraint only watches its reasoning has none until that is being closed. */
 static inline bool stream_needs_masks(const Stream *stream) {
-    return stream->constraint &&
-           constraint_may_bind(stream->constraint, stream->state, MAX_TREE_NODES);
+    return stream_tokens_owed(stream) > 0 ||
+           (stream->constraint &&
+            constraint_may_bind(stream->constraint, stream->state, MAX_TREE_NODES));
 }
 
 /* The ids that have KV, once the stream is admitted. */

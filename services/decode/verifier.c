@@ -1,17 +1,11 @@
 #include "verifier.h"
 
-#include <math.h>
 #include <string.h>
 
 #include "backend/sampling.h"
 #include "base/memory.h"
 
-enum { RESULT_BYTES = sizeof(Path) + sizeof(Chosen), MAX_TOP_LOGPROBS = 20 };
-
-typedef struct RowScores {
-    _Alignas(16) Candidate best[MAX_TOP_LOGPROBS];
-    float chosen_logit;
-} RowScores;
+enum { RESULT_BYTES = sizeof(Path) + sizeof(Chosen) };
 
 void verifier_init(Verifier *verifier, Workspace *workspace, float *logits, int rows, int vocab,
                    int max_streams) {
@@ -23,7 +17,7 @@ void verifier_init(Verifier *verifier, Workspace *workspace, float *logits, int 
     verifier->results = workspace_add(workspace, max_streams, RESULT_BYTES);
     verifier->masks = workspace_add(workspace, rows, (1 + CEIL_DIV(vocab, 32)) * sizeof(uint32_t));
     verifier->spare_logits = workspace_add(workspace, rows, vocab * sizeof(float));
-    verifier->scores = workspace_add(workspace, MAX_TREE_NODES, sizeof(RowScores));
+    scorer_init(&verifier->scorer, workspace, vocab);
     verifier->op.ranked = workspace_add(workspace, rows, MAX_TOP_K * sizeof(Candidate));
 }
 
@@ -67,20 +61,47 @@ void verifier_prepare(Verifier *verifier, Stream *const *streams, int count) {
         wants_raw && (op->alters || op->masks) ? verifier->spare_logits : op->logits;
 }
 
+static void mask_stops(uint32_t *mask, const int32_t *tokens, int count, int limit) {
+    for (int i = 0; i < count; i++)
+        if (tokens[i] >= 0 && tokens[i] < limit)
+            mask[tokens[i] / 32] &= ~(1u << tokens[i] % 32);
+}
+
+/* Fills `mask` with what is `allowed`, or NULL for all, less the tokens that would end the reply.
+ * False if that leaves none. */
+static bool mask_ending(const DecodeJob *job, const uint32_t *allowed, uint32_t *mask) {
+    int limit = job->vocab_limit, token = 0;
+    for (int i = 0; i < CEIL_DIV(limit, 32); i++)
+        mask[i] = allowed ? allowed[i] : UINT32_MAX;
+    mask_stops(mask, job->stop_tokens, job->stop_tokens_count, limit);
+    mask_stops(mask, job->own_stop_tokens, job->own_stop_tokens_count, limit);
+    while (token < limit && !is_allowed(mask, token))
+        token++;
+    return token < limit;
+}
+
 /* A node that the constraint refuses is never reached, so it and those below it need no mask. */
 static void add_masks(Buffer *masks, const Row *rows, const Sequence *sequence, Stream *stream,
                       size_t mask_bytes) {
+    Constraint *constraint = stream->constraint;
     ConstraintState states[MAX_TREE_NODES] = {stream->state};
     bool reachable[MAX_TREE_NODES] = {true};
+    int owed[MAX_TREE_NODES] = {stream_tokens_owed(stream)};
+    AUTO_FREE uint32_t *unending = owed[0] > 0 ? xmalloc(mask_bytes) : NULL;
     for (int node = 0; node < sequence->row_count; node++) {
         int row = sequence->first_row + node, parent = rows[row].parent - sequence->first_row;
         if (node > 0) {
             states[node] = states[parent];
-            reachable[node] = reachable[parent] &&
-                              constraint_step(stream->constraint, &states[node], rows[row].token);
+            owed[node] = owed[parent] - 1;
+            reachable[node] =
+                reachable[parent] &&
+                (!constraint || constraint_step(constraint, &states[node], rows[row].token));
         }
-        const uint32_t *mask =
-            reachable[node] ? constraint_mask(stream->constraint, states[node]) : NULL;
+        if (!reachable[node])
+            continue;
+        const uint32_t *mask = constraint ? constraint_mask(constraint, states[node]) : NULL;
+        if (unending && owed[node] > 0 && mask_ending(&stream->job, mask, unending))
+            mask = unending;
         if (mask) {
             ((uint32_t *)masks->data)[row] = (uint32_t)(masks->length / sizeof *mask);
             buffer_add(masks, mask, mask_bytes);
@@ -115,44 +136,13 @@ bool verifier_fetch(Verifier *verifier, Error *error) {
                                    (size_t)verifier->count * RESULT_BYTES, error);
 }
 
-/* Log-probabilities */
-
-static void add_pair(Buffer *payload, int32_t token, float logprob) {
-    buffer_add(payload, &token, sizeof token);
-    buffer_add(payload, &logprob, sizeof logprob);
-}
-
 bool verifier_score(const Verifier *verifier, Stream *stream, const int32_t *rows, Error *error) {
-    if (!stream->job.logprobs)
+    const DecodeJob *job = &stream->job;
+    if (!job->logprobs)
         return true;
-    Backend *backend = verifier->backend;
-    const Generated *news = &stream->news;
-    int stride = verifier->op.stride, limit = stream->job.vocab_limit,
-        wanted = stream->job.top_logprobs;
-    int k = MAX(1, MIN(wanted, limit));
-    REQUIRE(wanted <= MAX_TOP_LOGPROBS);
-    for (int i = 0; i < news->tokens_count; i++) {
-        const float *row = verifier->raw_logits + (size_t)rows[i] * stride;
-        op_run(backend,
-               (Op){OP_TOP_K, .top_k = {row, 1, stride, limit, k, verifier->scores[i].best}});
-        backend->copy(backend, &verifier->scores[i].chosen_logit, row + news->tokens[i],
-                      sizeof *row);
-    }
-    RowScores scores[MAX_TREE_NODES];
-    if (!backend->read(backend, scores, verifier->scores, news->tokens_count * sizeof *scores,
-                       error))
-        return false;
-
     buffer_truncate(&stream->logprobs, 0);
-    for (int i = 0; i < news->tokens_count; i++) {
-        const Candidate *best = scores[i].best;
-        float of_best = logf(best->probability);
-        add_pair(&stream->logprobs, news->tokens[i],
-                 scores[i].chosen_logit - best->logit + of_best);
-        for (int rank = 0; rank < wanted; rank++) {
-            const Candidate *next = &best[MIN(rank, k - 1)];
-            add_pair(&stream->logprobs, next->token, next->logit - best->logit + of_best);
-        }
-    }
-    return true;
+    return scorer_run(&verifier->scorer,
+                      (Scoring){verifier->raw_logits, rows, stream->news.tokens,
+                                stream->news.tokens_count, job->vocab_limit, job->top_logprobs},
+                      &stream->logprobs, error);
 }

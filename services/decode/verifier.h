@@ -2,6 +2,7 @@
  * constraint, and brings them and their log-probabilities to the host. */
 #pragma once
 
+#include "engine/scorer.h"
 #include "model/batcher.h"
 #include "stream.h"
 
@@ -10,7 +11,7 @@ typedef struct {
     char *settings, *results; /* on the device: samplers then alterations; paths then tokens */
     uint32_t *masks;
     float *spare_logits;
-    struct RowScores *scores; /* [MAX_TREE_NODES] */
+    Scorer scorer;
     AcceptOp op;
     const float *raw_logits; /* as the model left them, if a stream wants that */
     Buffer staging;

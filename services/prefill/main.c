@@ -13,10 +13,16 @@ typedef struct {
     int pass_count;
 } Prefill;
 
-static void report(const Prefill *prefill, const QueuedPrompt *queued, PrefillDone done) {
+static void report(const Prefill *prefill, QueuedPrompt *queued, PrefillDone done) {
     Envelope envelope = {
         .request = queued->request, .which_body = Envelope_prefill_done_tag, .prefill_done = done};
-    bus_send(prefill->service->gateway, 0, &envelope, NULL, 0);
+    /* A snapshot may lie before the end of the rows that were scored. */
+    Buffer *logprobs = &queued->prompt.logprobs;
+    bool is_latest = done.computed == queued->prompt.computed;
+    bus_send(prefill->service->gateway, 0, &envelope, logprobs->data,
+             is_latest ? logprobs->length : 0);
+    if (is_latest)
+        buffer_free(logprobs);
 }
 
 static void end_job(Prefill *prefill, QueuedPrompt *queued) {

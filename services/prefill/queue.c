@@ -16,8 +16,13 @@ static void insert(PrefillQueue *queue, QueuedPrompt *queued) {
 void queue_add(PrefillQueue *queue, uint64_t request, const PrefillJob *job, const int32_t *ids,
                int count, PromptImages images) {
     QueuedPrompt *queued = xmalloc(sizeof *queued);
-    Prompt prompt = {&queued->job.lease, xmemdup(ids, count * sizeof *ids), count,
-                     .computed = job->lease.cached};
+    Prompt prompt = {&queued->job.lease,
+                     xmemdup(ids, count * sizeof *ids),
+                     count,
+                     .computed = job->lease.cached,
+                     .scored_rows = job->scored_rows,
+                     .top_logprobs = job->top_logprobs,
+                     .vocab_limit = job->vocab_limit};
     if (images.count) {
         size_t bytes = prompt_image_file(images, images.count) - (const uint8_t *)images.items;
         prompt.images = prompt_images_at(xmemdup(images.items, bytes), images.count);
@@ -38,6 +43,7 @@ void queue_drop(PrefillQueue *queue, QueuedPrompt *queued) {
     LIST_REMOVE(queued, link);
     free((void *)queued->prompt.ids);
     free((void *)queued->prompt.images.items);
+    buffer_free(&queued->prompt.logprobs);
     free(queued);
 }
 

@@ -105,8 +105,10 @@ Footprints budget_footprints(const Model *model, const Options *options) {
                                         context + library_bytes(model->backend, chunk_rows)},
                             .others = others};
     double vision = plan_has_tower(&model->plan) ? (double)vision_bytes(model, chunk_rows) : 0;
+    /* A GPU has partial sums too. */
+    double logits = (1.0 + on_gpu) * SCORED_ROWS * model->plan.config.vocab * sizeof(float);
     return (Footprints){
-        .prefill = {pass_bytes(model, chunk_rows) + padding + vision,
+        .prefill = {pass_bytes(model, chunk_rows) + padding + vision + logits,
                     context + (replays ? MAX_PREFILL_LAUNCHES * GRAPH_LAUNCH_BYTES : 0) +
                         library_bytes(model->backend, chunk_rows)},
         .decode = {decode_bytes(model, options),

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/profile.h"
+#include "engine/scorer.h"
 #include "engine/vision.h"
 #include "model/batcher.h"
 #include "model/forward.h"
@@ -19,6 +20,8 @@ struct Prefiller {
     float *hidden;
     float *zeros;   /* on the host: what precedes position 0 */
     Vision *vision; /* NULL without a tower */
+    float *logits;  /* [SCORED_ROWS][vocab] */
+    Scorer scorer;
 };
 
 Prefiller *prefiller_new(const Model *model, int chunk_rows, Error *error) {
@@ -30,6 +33,8 @@ Prefiller *prefiller_new(const Model *model, int chunk_rows, Error *error) {
     forward_check_attention(&p->forward);
     batcher_init(&p->batcher, &p->workspace, chunk_rows, MAX_PREFILL_BATCH);
     p->hidden = workspace_add(&p->workspace, 1 + chunk_rows, width * sizeof(float));
+    p->logits = workspace_add(&p->workspace, SCORED_ROWS, model->plan.config.vocab * sizeof(float));
+    scorer_init(&p->scorer, &p->workspace, model->plan.config.vocab);
     if (plan_has_tower(&model->plan))
         p->vision = vision_new(model, &p->workspace, chunk_rows);
     p->zeros = xcalloc(width, sizeof(float));
@@ -124,6 +129,23 @@ static void add_prompt(Prefiller *p, const Prompt *prompt) {
         vision_place(p->vision, &chunk, p->batcher.rows + sequence->first_row);
 }
 
+/* Comes before hand_over(), which overwrites some of the pass's output. */
+static bool score(Prefiller *p, Prompt *prompt, const Sequence *sequence, Error *error) {
+    size_t width = p->model->plan.config.hidden;
+    const float *output = p->hidden + (1 + sequence->first_row) * width;
+    int rows = MIN(sequence->row_count, prompt->scored_rows - prompt->computed);
+    for (int row = 0; row < rows; row += SCORED_ROWS) {
+        Scoring scoring = {p->logits, .tokens = prompt->ids + prompt->computed + row + 1,
+                           MIN(SCORED_ROWS, rows - row), prompt->vocab_limit, prompt->top_logprobs};
+        forward_logits(&p->forward, &p->batcher.ops, output + row * width, scoring.count,
+                       p->logits);
+        batcher_run(&p->batcher);
+        if (!scorer_run(&p->scorer, scoring, &prompt->logprobs, error))
+            return false;
+    }
+    return true;
+}
+
 /* Takes the vector before the sequence from its source slot, and then gives its slots theirs. That
  * overwrites the last output of the sequence before, which must have been handed over already. */
 static void hand_over(const Prefiller *p, const Sequence *sequence) {
@@ -175,6 +197,9 @@ bool prefiller_run(Prefiller *p, Prompt *const *prompts, int count, Error *error
 
     forward_target(&p->forward, &batcher->ops, batch, p->hidden + plan->config.hidden);
     batcher_replay(batcher);
+    bool ok = true;
+    for (int s = 0; ok && s < count; s++)
+        ok = score(p, prompts[s], &batcher->sequences[s], error);
     for (int s = 0; s < count; s++)
         hand_over(p, &batcher->sequences[s]);
     if (plan_has_mtp(plan)) {
@@ -182,7 +207,7 @@ bool prefiller_run(Prefiller *p, Prompt *const *prompts, int count, Error *error
         batcher_replay(batcher);
     }
     backend->mark(backend, MARK_END);
-    bool ok = backend->finish(backend, error);
+    ok = ok && backend->finish(backend, error);
     profile_end();
     for (int s = 0; ok && s < count; s++) {
         int rows = batcher->sequences[s].row_count;

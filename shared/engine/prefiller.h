@@ -1,6 +1,7 @@
 /* Computes the uncached suffixes of prompts into their leases, a chunk of rows at a time. */
 #pragma once
 
+#include "base/buffer.h"
 #include "cache.pb.h"
 #include "engine/sizes.h"
 #include "image/prompt.h"
@@ -18,6 +19,9 @@ typedef struct {
     PromptImages images; /* all of them; those past `computed` have their files */
     int images_encoded;
     float encode_ms; /* from their files to their embeddings */
+
+    int scored_rows, top_logprobs, vocab_limit; /* as in PrefillJob */
+    Buffer logprobs; /* each pass appends those of its scored rows; the caller's to free */
 } Prompt;
 
 /* Whether an image lies in its next so many rows. */

@@ -19,6 +19,8 @@ static inline int lease_least_pages(int context) {
 
 enum { MAX_PREFILL_BATCH = 8 }; /* prompts in a pass; each costs a GPU scratch memory */
 
+enum { SCORED_ROWS = 32 }; /* of a prompt, that have their logits at one time */
+
 /* A CPU is bound by arithmetic long before 256 rows, and streams wait for each chunk. In a mixture
  * a row costs less, and each expert gets only a few. */
 static inline int prefill_chunk_rows(const Options *options, const ModelPlan *plan,

@@ -82,11 +82,37 @@ static void read_stops(Field stop, StopStrings *stops) {
         add_stop(item, stops);
 }
 
+static void read_stop_tokens(Field tokens, int vocab_limit, IdList *ids) {
+    if (field_is_empty(tokens) || !field_require(tokens, json_type_array))
+        return;
+    if (json_count(tokens.value) > MAX_STOP_TOKENS)
+        field_invalid(tokens, "may have at most %d ids", MAX_STOP_TOKENS);
+    for (Field id = {0}; field_next(tokens, &id);)
+        ids_push(ids, (int32_t)field_integer(id, 0, vocab_limit - 1));
+}
+
+static void read_lengths(const Reading *reading, Request *request) {
+    Field most = reading->settings[SETTING_MAX_TOKENS];
+    Field least = field_member(reading->body, "min_tokens");
+    bool is_raw = reading->endpoint == ENDPOINT_COMPLETIONS;
+    request->no_reply = is_raw && is_number(most, 0);
+    if (!is_number(most, -1))
+        request->max_tokens = field_count(most, !is_raw, is_raw ? DEFAULT_COMPLETION_TOKENS : 0);
+    request->min_tokens = field_count(least, 0, 0);
+    if ((request->max_tokens || request->no_reply) && request->min_tokens > request->max_tokens)
+        field_invalid(least, "may be at most 'max_tokens', which is %d", request->max_tokens);
+}
+
 static void read_choices(const Reading *reading, Request *request, Response *response) {
     request->choices = field_int(reading->settings[SETTING_CHOICES], 1, MAX_CHOICES, 1);
     Field best_of = field_member(reading->body, "best_of");
     if (best_of.value && !is_number(best_of, 1) && !is_number(best_of, request->choices))
         field_unsupported(best_of, "is not supported; leave it out or set it to 'n'");
+    if (request->choices * request_prompts(request) > MAX_CHOICES)
+        field_invalid(reading->settings[SETTING_CHOICES],
+                      "times the number of prompts may be at most %d", MAX_CHOICES);
+    else
+        request->choices *= request_prompts(request);
     response->choices = xcalloc((size_t)request->choices, sizeof(Choice));
     response->choice_count = request->choices;
     for (int i = 0; i < request->choices; i++)
@@ -121,12 +147,13 @@ static void read_salt(Field salt, Buffer *out) {
 void generation_read(Reading *reading) {
     Request *request = reading->request;
     Response *response = reading->response;
-    Field body = reading->body, limit = reading->settings[SETTING_MAX_TOKENS];
+    Field body = reading->body;
     Field options = reading->settings[SETTING_STREAM_OPTIONS];
     read_sampling(reading, &request->sampling);
     read_stops(reading->settings[SETTING_STOP], &request->stops);
-    int usual_limit = reading->endpoint == ENDPOINT_COMPLETIONS ? DEFAULT_COMPLETION_TOKENS : 0;
-    request->max_tokens = is_number(limit, -1) ? 0 : field_count(limit, 1, usual_limit);
+    read_stop_tokens(field_member(body, "stop_token_ids"), reading->model->vocab_limit,
+                     &request->stop_tokens);
+    read_lengths(reading, request);
     request->ignore_eos = field_flag(field_member(body, "ignore_eos"), false);
     read_choices(reading, request, response);
     read_logprobs(reading, request);

@@ -115,27 +115,38 @@ void openai_read_chat(Reading *reading) {
 
 /* Reading raw prompts */
 
-static void read_prompt(Field prompt, int vocab_limit, Request *request) {
-    Field first = json_count(prompt.value) ? field_item(prompt, 0) : (Field){0};
-    if (field_is(first, json_type_string) || field_is(first, json_type_array)) {
-        if (json_count(prompt.value) > 1)
-            field_unsupported(prompt, "holds several prompts; send a request for each");
-        prompt = first;
-    }
-    request->kind = field_is(prompt, json_type_array) ? PROMPT_IDS : PROMPT_TEXT;
-    if (field_is(prompt, json_type_string))
+static void add_prompt(Field prompt, int vocab_limit, Request *request) {
+    if (request->kind == PROMPT_TEXT && field_require(prompt, json_type_string))
         text_add(&request->prompt, field_text(prompt));
-    else if (request->kind != PROMPT_IDS)
-        field_invalid(prompt, "must be a string or an array of token ids");
-    for (Field id = {0}; field_next(prompt, &id);)
-        ids_push(&request->ids, (int32_t)field_integer(id, 0, vocab_limit - 1));
+    if (request->kind == PROMPT_IDS && field_require(prompt, json_type_array))
+        for (Field id = {0}; field_next(prompt, &id);)
+            ids_push(&request->ids, (int32_t)field_integer(id, 0, vocab_limit - 1));
+}
+
+static void read_prompts(Field prompts, int vocab_limit, Request *request) {
+    Field first = json_count(prompts.value) ? field_item(prompts, 0) : (Field){0};
+    bool is_list = field_is(first, json_type_string) || field_is(first, json_type_array);
+    request->kind = field_is(is_list ? first : prompts, json_type_array) ? PROMPT_IDS : PROMPT_TEXT;
+    if (!field_is(prompts, json_type_string) && !field_is(prompts, json_type_array))
+        field_invalid(prompts, "must be a string, an array of token ids, or an array of either");
+    if (!is_list) {
+        add_prompt(prompts, vocab_limit, request);
+        return;
+    }
+    if (json_count(prompts.value) > MAX_CHOICES)
+        field_invalid(prompts, "may hold at most %d prompts; send smaller batches", MAX_CHOICES);
+    for (Field prompt = {0}; field_next(prompts, &prompt);) {
+        add_prompt(prompt, vocab_limit, request);
+        ids_push(&request->prompt_ends, (int32_t)(request->prompt.length + request->ids.count));
+    }
 }
 
 void openai_read_completion(Reading *reading) {
     settings_find(reading, ENDPOINT_COMPLETIONS);
+    read_prompts(field_member(reading->body, "prompt"), reading->model->vocab_limit,
+                 reading->request);
     generation_read(reading);
-    read_prompt(field_member(reading->body, "prompt"), reading->model->vocab_limit,
-                reading->request);
+    reading->request->echo = field_flag(field_member(reading->body, "echo"), false);
     json_object_put(constraint_read(reading));
 }
 
@@ -209,34 +220,47 @@ static void write_spelling(Span bytes, Buffer *out) {
 }
 
 /* The token that was chosen is always among its alternatives. */
-static void add_for_completion(const TokenLogprob *entry, int top, Choice *choice) {
-    Span own = entry->bytes;
-    write_spelling(own, &choice->logprobs[LIST_TOKENS]);
-    json_printf(&choice->logprobs[LIST_TOKENS], ",");
+static void add_scores(const TokenLogprob *entry, int top, Choice *choice) {
     json_printf(&choice->logprobs[LIST_LOGPROBS], "%.9g,", logprob_of(entry));
     Buffer *alternatives = &choice->logprobs[LIST_TOP];
     json_printf(alternatives, "{");
     for (int i = 0; i <= top; i++) {
-        if (i && spans_equal(entry[i].bytes, own))
+        if (i && spans_equal(entry[i].bytes, entry->bytes))
             continue;
         write_spelling(entry[i].bytes, alternatives);
         json_printf(alternatives, ":%.9g,", logprob_of(&entry[i]));
     }
     json_printf(alternatives, "},");
-    json_printf(&choice->logprobs[LIST_OFFSETS], "%zu,", choice->characters);
-    for (size_t i = 0; i < own.length; i++)
-        choice->characters += (own.data[i] & 0xC0) != 0x80;
+}
+
+static void add_for_completion(const Logprobs *logprobs, Choice *choice) {
+    size_t bytes = 0;
+    for (int i = 0; i < logprobs->tokens; i++) {
+        const TokenLogprob *entry = logprobs->entries + i * (1 + logprobs->top);
+        write_spelling(entry->bytes, &choice->logprobs[LIST_TOKENS]);
+        json_printf(&choice->logprobs[LIST_TOKENS], ",");
+        if (i || !logprobs->of_prompt) {
+            add_scores(entry, logprobs->top, choice);
+        } else {
+            json_printf(&choice->logprobs[LIST_LOGPROBS], "null,");
+            json_printf(&choice->logprobs[LIST_TOP], "null,");
+        }
+        json_printf(&choice->logprobs[LIST_OFFSETS], "%zu,", choice->characters);
+        for (size_t at = 0; at < entry->bytes.length; at++, bytes++)
+            choice->characters +=
+                bytes >= logprobs->added_bytes && (entry->bytes.data[at] & 0xC0) != 0x80;
+    }
 }
 
 static void take_logprobs(const ReplyEvent *event) {
     const Logprobs *logprobs = &event->cause->logprobs;
-    for (int i = 0; i < logprobs->tokens; i++) {
-        const TokenLogprob *entry = logprobs->entries + i * (1 + logprobs->top);
-        if (event->response->is_chat)
-            add_for_chat(entry, logprobs->top, &event->choice->logprobs[LIST_TOKENS]);
-        else
-            add_for_completion(entry, logprobs->top, event->choice);
+    if (!event->response->is_chat) {
+        add_for_completion(logprobs, event->choice);
+        return;
     }
+    for (int i = 0; i < logprobs->tokens; i++)
+        add_for_chat(logprobs->entries + i * (1 + logprobs->top), logprobs->top,
+                     &event->choice->logprobs[LIST_TOKENS]);
 }
 
 /* Appends the "logprobs" of a choice, and empties its lists. */

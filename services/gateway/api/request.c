@@ -3,6 +3,8 @@
 void request_free(Request *request) {
     buffer_free(&request->prompt);
     ids_free(&request->ids);
+    ids_free(&request->prompt_ends);
+    ids_free(&request->stop_tokens);
     for (int i = 0; i < request->images.count; i++)
         buffer_free(&request->images.files[i].bytes);
     free(request->images.files);

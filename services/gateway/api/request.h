@@ -7,7 +7,10 @@
 #include "image/prompt.h"
 #include "service/inputs.h"
 
-enum { MAX_CHOICES = 128, MAX_TOP_LOGPROBS = 20, MAX_SALT_BYTES = 256 };
+enum { MAX_CHOICES = 128, MAX_TOP_LOGPROBS = 20, MAX_SALT_BYTES = 256, MAX_STOP_TOKENS = 64 };
+
+/* In one response: the tokens of prompts that are repeated, and their alternatives. */
+enum { MAX_ECHOED_TOKENS = 1 << 19 };
 
 typedef enum {
     PROMPT_CHAT, /* the JSON of an Encode message */
@@ -57,15 +60,20 @@ struct Request {
     PromptKind kind;
     Buffer prompt;
     RequestImages images;
-    IdList ids;        /* for PROMPT_IDS */
-    bool encode_only;  /* ends at EVENT_ENCODED */
-    PoolInputs inputs; /* for PROMPT_POOLED */
-    int32_t priority;  /* lower first */
+    IdList ids;         /* for PROMPT_IDS */
+    IdList prompt_ends; /* of a list of prompts, which lie end to end in `prompt` or `ids` */
+    bool encode_only;   /* ends at EVENT_ENCODED */
+    PoolInputs inputs;  /* for PROMPT_POOLED */
+    int32_t priority;   /* lower first */
 
-    int choices; /* replies to the one prompt, each with its own seed; 0 is 1 */
+    int choices; /* replies, as many to each prompt in turn, with their own seeds; 0 is 1 */
     Sampling sampling;
     int max_tokens; /* 0: up to the context */
+    int min_tokens;
+    bool no_reply; /* the prompt is only computed */
+    bool echo;     /* each choice begins with its prompt, which has logprobs if the reply does */
     bool ignore_eos;
+    IdList stop_tokens; /* beside the model's; at most MAX_STOP_TOKENS */
     StopStrings stops;
     json_object *tools; /* a reference, as in reply/value.h; NULL when the model may call none */
     bool one_call;
@@ -82,6 +90,10 @@ struct Request {
     void (*give_back)(void *owner, const Request *request);
     void *owner;
 };
+
+static inline int request_prompts(const Request *request) {
+    return MAX((int)request->prompt_ends.count, 1);
+}
 
 /* Frees what it holds and leaves it empty. */
 void request_free(Request *request);
@@ -161,6 +173,8 @@ typedef struct {
 typedef struct {
     const TokenLogprob *entries; /* [tokens][1 + top] */
     int tokens, top;
+    bool of_prompt;     /* whose first token has only its bytes */
+    size_t added_bytes; /* a prompt's first, which the tokenizer has put before its text */
 } Logprobs;
 
 /* In this order: ACCEPTED, then for each choice any number of PIECES and one FINISHED. Choices

@@ -84,8 +84,6 @@ static const Refusal refusals[] = {
     {"watermark", .neutral = "{\"enabled\": false}"},
 
     /* Where the reply ends */
-    {"min_tokens", .neutral = "0"},
-    {"stop_token_ids", .advice = "use 'stop'"},
     {"stop_regex", .advice = "use 'stop'"},
     {"include_stop_str_in_output", .neutral = "false"},
     {"no_stop_trim", .neutral = "false"},
@@ -159,7 +157,7 @@ static const Refusal refusals[] = {
     /* What the response holds */
     {"audio", .neutral = NULL},
     {"modalities", .neutral = "[\"text\"]"},
-    {"echo", .neutral = "false"},
+    {"echo", "false", ENDPOINTS_CHATS, "use /v1/completions"},
     {"skip_special_tokens", .neutral = "true"},
     {"n", "1", ENDPOINT_RESPONSES | ENDPOINT_MESSAGES, USE_CHAT},
     {"n_cmpl", "1", ENDPOINT_RESPONSES | ENDPOINT_MESSAGES, USE_CHAT},
@@ -168,7 +166,7 @@ static const Refusal refusals[] = {
     {"top_logprobs", "0", ENDPOINT_COMPLETIONS, "give the number as 'logprobs'"},
     {"n_probs", .neutral = "0", .advice = "use 'logprobs'"},
     {"post_sampling_probs", .neutral = "false"},
-    {"prompt_logprobs", .neutral = NULL},
+    {"prompt_logprobs", .advice = "use 'echo' and 'logprobs' in /v1/completions"},
     {"logprob_token_ids", .neutral = NULL},
     {"return_tokens", .neutral = "false"},
     {"return_token_ids", .neutral = "false"},

@@ -545,6 +545,10 @@ ReplySection reply_part(const ReplyParser *reply) {
     return reply_is_reasoning(reply) || in_gap ? PART_REASONING : PART_ANSWER;
 }
 
+void reply_heed_stops(ReplyParser *reply, bool heeds) {
+    reply->stops.strings = heeds ? reply->rules.stops : NULL;
+}
+
 Span reply_stop_string(const ReplyParser *reply) {
     return reply->stops.hit ? span_of(reply->stops.hit) : span_of_text("");
 }

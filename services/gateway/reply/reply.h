@@ -27,6 +27,9 @@ typedef struct ReplyParser ReplyParser;
 ReplyParser *reply_new(const ReplyRules *rules);
 void reply_free(ReplyParser *reply);
 
+/* Whether stop strings count in the bytes that come next, as they do at first. */
+void reply_heed_stops(ReplyParser *reply, bool heeds);
+
 /* Adds to `out` all that is now certain. False once the rules have ended the reply. */
 bool reply_feed(ReplyParser *reply, Span bytes, Pieces *out);
 

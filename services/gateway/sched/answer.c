@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "base/utf8.h"
 #include "stats.h"
 
 /* The vocabulary */
@@ -82,6 +83,7 @@ void answer_free(Answer *answer) {
     for (int i = 0; i < answer->request.choices; i++) {
         reply_free(answer->replies[i]);
         buffer_free(&answer->held_scores[i]);
+        buffer_free(&answer->prompts[i].scores);
     }
     buffer_free(&answer->constraint);
     if (answer->request.give_back)
@@ -99,6 +101,14 @@ static void emit(Answer *answer, Event event) {
 }
 
 /* Beginning */
+
+Span answer_prompt_text(const Answer *answer, int index) {
+    const Request *request = &answer->request;
+    const IdList *ends = &request->prompt_ends;
+    size_t start = index ? (size_t)ends->ids[index - 1] : 0;
+    size_t end = ends->count ? (size_t)ends->ids[index] : request->prompt.length;
+    return (Span){buffer_text(&request->prompt) + start, end - start};
+}
 
 /* An empty block is how a template turns thinking off. In Harmony, a reply may think if it begins
  * with a header, and so does not continue a message. */
@@ -188,11 +198,18 @@ void answer_begin_pooling(Answer *answer) {
     trace_note_prompt(answer->request.trace, &answer->usage, 1, clock_ms());
 }
 
-void answer_note_lease(Answer *answer, const Lease *lease) {
+void answer_note_lease(Answer *answer, int choice, const Lease *lease) {
+    AnswerPrompt *prompt = answer_prompt_of(answer, choice);
     answer_note_progress(answer, lease->cached);
-    if (answer->leased_at > 0)
+    if (prompt->is_leased)
         return;
-    answer->usage.cached_tokens = lease->cached;
+    prompt->is_leased = true;
+    answer->usage.cached_tokens += lease->cached;
+    if (answer->leased_at > 0) {
+        if (answer->request.trace)
+            answer->request.trace->stats->cached_tokens += lease->cached;
+        return;
+    }
     answer->leased_at = clock_ms();
     trace_note_lease(answer->request.trace, &answer->usage, answer->leased_at);
 }
@@ -231,8 +248,10 @@ static void count_round(Answer *answer, const Generated *generated) {
     usage->verify_device_ms += generated->verify_ms;
 }
 
-/* Empties the pieces and the scores, which are items of a Generated's payload. */
-static void emit_pieces(Answer *answer, int choice, Pieces *pieces, Buffer *scores) {
+/* Empties the pieces and the scores, which are items of a Generated's payload. Those give
+ * `logprobs` its first three members. */
+static void emit_pieces(Answer *answer, int choice, Pieces *pieces, Buffer *scores,
+                        Logprobs logprobs) {
     size_t count = scores->length / sizeof(Scored);
     TokenLogprob *entries = count ? xcalloc(count, sizeof *entries) : NULL;
     for (size_t i = 0; i < count; i++) {
@@ -240,15 +259,74 @@ static void emit_pieces(Answer *answer, int choice, Pieces *pieces, Buffer *scor
         entries[i] =
             (TokenLogprob){vocabulary_spelling(answer->vocabulary, score.id), score.logprob};
     }
-    int top = answer->request.top_logprobs;
+    logprobs.entries = entries;
+    logprobs.top = answer->request.top_logprobs;
+    logprobs.tokens = (int)count / (1 + logprobs.top);
     if (pieces->count || count)
-        emit(answer, (Event){.kind = EVENT_PIECES,
-                             .choice = choice,
-                             .pieces = pieces,
-                             .logprobs = {entries, (int)count / (1 + top), top}});
+        emit(answer,
+             (Event){
+                 .kind = EVENT_PIECES, .choice = choice, .pieces = pieces, .logprobs = logprobs});
     free(entries);
     buffer_free(scores);
     pieces_free(pieces);
+}
+
+int answer_scored_rows(Answer *answer, int choice) {
+    bool scores = answer->request.echo && answer->request.logprobs;
+    return scores ? answer_prompt_of(answer, choice)->length - 1 : 0;
+}
+
+int answer_unscored_rows(Answer *answer, int choice) {
+    size_t row_bytes = logprobs_per_token(&answer->request) * sizeof(Scored);
+    size_t scored = row_bytes ? answer_prompt_of(answer, choice)->scores.length / row_bytes : 0;
+    return answer_scored_rows(answer, choice) - (int)scored;
+}
+
+/* Another choice, or a worker that has died since, may have given the first of them already. */
+bool answer_take_scores(Answer *answer, int choice, int computed, Span scores) {
+    Buffer *known = &answer_prompt_of(answer, choice)->scores;
+    size_t end = (size_t)MIN(computed, answer_scored_rows(answer, choice)) *
+                 logprobs_per_token(&answer->request) * sizeof(Scored);
+    if (!scores.length || end <= known->length)
+        return true;
+    size_t news = end - known->length;
+    if (news <= scores.length)
+        buffer_add(known, scores.data + scores.length - news, news);
+    return news <= scores.length;
+}
+
+void answer_echo(Answer *answer, int choice, const int32_t *prompt) {
+    const Request *request = &answer->request;
+    const AnswerPrompt *known = answer_prompt_of(answer, choice);
+    if (!request->echo)
+        return;
+    AUTO(buffer_free) Buffer spelled = {0};
+    for (int i = 0; i < known->length; i++)
+        text_add(&spelled, vocabulary_spelling(answer->vocabulary, prompt[i]));
+    Span text = span_of(&spelled);
+    if (request->kind == PROMPT_TEXT)
+        text = answer_prompt_text(answer, (int)(known - answer->prompts));
+    else if (answer->vocabulary->info.drops_first_space && span_starts_with(text, " "))
+        text = (Span){text.data + 1, text.length - 1};
+    Pieces pieces = {0};
+    utf8_add_repaired(pieces_open(&pieces, PIECE_CONTENT), text.data, text.length, true);
+
+    Buffer scores = {0};
+    for (size_t i = 0; i < logprobs_per_token(request); i++)
+        buffer_add(&scores, &(Scored){.id = prompt[0]}, sizeof(Scored));
+    text_add(&scores, span_of(&known->scores));
+    size_t added = spelled.length - MIN(text.length, spelled.length);
+    bool ends_with_text =
+        spans_equal((Span){buffer_text(&spelled) + added, spelled.length - added}, text);
+    emit_pieces(answer, choice, &pieces, &scores,
+                (Logprobs){.of_prompt = true, .added_bytes = ends_with_text ? added : 0});
+}
+
+static bool is_own_stop(const Request *request, int32_t token) {
+    for (size_t i = 0; i < request->stop_tokens.count; i++)
+        if (token == request->stop_tokens.ids[i])
+            return true;
+    return false;
 }
 
 /* A completion has no markup. */
@@ -272,8 +350,11 @@ bool answer_take(Answer *answer, int choice, const Generated *generated, Span lo
         int32_t token = generated->tokens[i];
         answer->usage.reply_tokens++;
         answer->usage.reasoning_tokens += reply_is_reasoning(reply);
-        goes_on = feed_token(answer, reply, token, &pieces);
-        if (!width ||
+        bool may_stop = answer->taken[choice]++ >= answer->request.min_tokens;
+        reply_heed_stops(reply, may_stop);
+        answer->is_stopped[choice] = may_stop && is_own_stop(&answer->request, token);
+        goes_on = !answer->is_stopped[choice] && feed_token(answer, reply, token, &pieces);
+        if (!width || answer->is_stopped[choice] ||
             (!answer->request.ignore_eos && vocabulary_is_stop(answer->vocabulary, token)))
             continue;
         buffer_add(held, logprobs.data + i * width, width);
@@ -283,7 +364,7 @@ bool answer_take(Answer *answer, int choice, const Generated *generated, Span lo
             buffer_truncate(held, 0);
     }
     trace_note_tokens(answer->request.trace, &answer->usage, clock_ms());
-    emit_pieces(answer, choice, &pieces, &scores);
+    emit_pieces(answer, choice, &pieces, &scores, (Logprobs){0});
     return goes_on;
 }
 
@@ -312,8 +393,9 @@ void answer_finish(Answer *answer, int choice, bool cut) {
     REQUIRE(answer->replies[0]);
     ReplyParser *reply = answer->replies[choice];
     Pieces pieces = {0};
+    cut &= !answer->is_stopped[choice];
     bool by_rule = !reply_finish(reply, cut, &pieces);
-    emit_pieces(answer, choice, &pieces, &answer->held_scores[choice]);
+    emit_pieces(answer, choice, &pieces, &answer->held_scores[choice], (Logprobs){0});
     Finish reason = cut && !by_rule          ? FINISH_LENGTH
                     : reply_has_calls(reply) ? FINISH_CALLS
                                              : FINISH_STOP;

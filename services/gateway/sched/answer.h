@@ -24,6 +24,12 @@ Vocabulary *vocabulary_new(const VocabularyInfo *info, Span payload, Error *erro
 bool vocabulary_is_stop(const Vocabulary *vocabulary, int32_t id);
 
 typedef struct {
+    int length;     /* in tokens */
+    bool is_leased; /* for any of its choices, so far */
+    Buffer scores;  /* of its leading rows, as in a Generated's payload */
+} AnswerPrompt;
+
+typedef struct {
     Request request;
     EventHandler *handler; /* NULL after the last event, or once the listener has gone */
     void *listener;
@@ -33,7 +39,11 @@ typedef struct {
 
     ReplyParser *replies[MAX_CHOICES]; /* from answer_begin() */
     Buffer held_scores[MAX_CHOICES];   /* of tokens that may yet prove to open reasoning */
-    int unfinished;                    /* choices */
+    int taken[MAX_CHOICES];            /* tokens */
+    bool is_stopped[MAX_CHOICES];      /* by one of the request's own stop tokens */
+    AnswerPrompt prompts[MAX_CHOICES];
+    int encoded;    /* of those, so far */
+    int unfinished; /* choices */
     bool is_accepted, failed;
     Buffer constraint; /* its JSON, or empty */
     Usage usage;
@@ -45,7 +55,18 @@ Answer *answer_new(Request *request, const Vocabulary *vocabulary, EventHandler 
                    void *listener);
 void answer_free(Answer *answer);
 
-/* The prompt is known, and fits. */
+static inline int answer_choices_each(const Answer *answer) {
+    return answer->request.choices / request_prompts(&answer->request);
+}
+
+static inline AnswerPrompt *answer_prompt_of(Answer *answer, int choice) {
+    return &answer->prompts[choice / answer_choices_each(answer)];
+}
+
+/* Of a request that is not PROMPT_IDS. */
+Span answer_prompt_text(const Answer *answer, int index);
+
+/* The prompts are known, and fit. They lie end to end. */
 void answer_begin(Answer *answer, const IdList *prompt, bool in_reasoning);
 
 /* Likewise for all the inputs of a pooling model. Their first pass counts as a lease. */
@@ -61,9 +82,20 @@ void answer_note_progress(Answer *answer, int computed);
 /* For a Failure's `image`. */
 Fault answer_image_fault(const Answer *answer, int number, const char *cause);
 
-/* Only the first lease counts, and the first prefill to end. */
-void answer_note_lease(Answer *answer, const Lease *lease);
+/* Only each prompt's first lease counts, and the first prefill to end. */
+void answer_note_lease(Answer *answer, int choice, const Lease *lease);
 void answer_note_prefill(Answer *answer);
+
+/* The rows of the choice's prompt that the request wants scored, and those of them that are not
+ * yet. The latter are the last. */
+int answer_scored_rows(Answer *answer, int choice);
+int answer_unscored_rows(Answer *answer, int choice);
+
+/* Takes a PrefillDone's payload. False if it is malformed, or leaves a gap. */
+bool answer_take_scores(Answer *answer, int choice, int computed, Span scores);
+
+/* Once for a choice, when its prompt is computed: repeats that, if the request asks for it. */
+void answer_echo(Answer *answer, int choice, const int32_t *prompt);
 
 /* Whether `logprobs` is the payload that this request's Generated must have. */
 bool answer_can_take(const Answer *answer, const Generated *generated, Span logprobs);

@@ -66,7 +66,7 @@ void job_encode(ChoiceJob *job) {
     static_assert(sizeof envelope.encode.image_processor == sizeof *processor, "they are alike");
     memcpy(&envelope.encode.image_processor, processor, sizeof *processor);
     hand_to(job, ROLE_TOKENIZER, peers_first(job->peers, ROLE_TOKENIZER), &envelope,
-            span_of(&request->prompt));
+            answer_prompt_text(job->answer, job->answer->encoded));
 }
 
 void job_acquire(ChoiceJob *job, uint64_t number) {
@@ -82,6 +82,9 @@ void job_acquire(ChoiceJob *job, uint64_t number) {
                     .rank = job->rank,
                     .busy_leases = batch_places(job->peers) + job->peers->wanted[ROLE_PREFILL]}};
     Acquire *acquire = &envelope.acquire;
+    int unscored = answer_unscored_rows(job->answer, job->choice);
+    REQUIRE(!unscored || !job_has_begun(job));
+    acquire->recomputed = unscored;
     COPY_REPEATED(acquire, &job->encoded, snapshot_positions);
     static_assert(sizeof acquire->salt > MAX_SALT_BYTES, "it fits");
     snprintf(acquire->salt, sizeof acquire->salt, "%s", buffer_text(&job->answer->request.salt));
@@ -97,7 +100,13 @@ static Envelope prefill_envelope(const ChoiceJob *job, const Lease *lease) {
 
 void job_prefill(ChoiceJob *job, const Member *worker) {
     Envelope envelope = prefill_envelope(job, &job->lease);
-    envelope.prefill_job.alone = job->is_alone;
+    PrefillJob *prefill = &envelope.prefill_job;
+    prefill->alone = job->is_alone;
+    if (answer_unscored_rows(job->answer, job->choice)) {
+        prefill->scored_rows = answer_scored_rows(job->answer, job->choice);
+        prefill->top_logprobs = job->answer->request.top_logprobs;
+        prefill->vocab_limit = peers_capabilities(job->peers).vocab_limit;
+    }
     hand_to(job, ROLE_PREFILL, worker, &envelope, leading_ids(job, job->ids.count));
 }
 
@@ -153,7 +162,8 @@ void job_decode(ChoiceJob *job, const Member *worker) {
         .which_body = Envelope_decode_job_tag,
         .decode_job = {.has_lease = true,
                        .lease = job->lease,
-                       .prompt_length = answer->usage.prompt_tokens,
+                       .prompt_length = job->prompt_length,
+                       .min_tokens = request->min_tokens,
                        .max_tokens = job->capacity - (int)job->ids.count,
                        .vocab_limit = peers_capabilities(job->peers).vocab_limit,
                        .has_sampling = true,
@@ -168,8 +178,12 @@ void job_decode(ChoiceJob *job, const Member *worker) {
     decode->rope_shift = job->encoded.rope_shift;
     if (request->images.count)
         decode->image_token = 1 + job->ids.ids[request->images.items[0].start];
-    if (job->choice)
-        decode->sampling.seed = random_at(~request->sampling.seed, (uint64_t)job->choice);
+    int variant = job->choice % answer_choices_each(answer); /* as if its prompt had come alone */
+    if (variant)
+        decode->sampling.seed = random_at(~request->sampling.seed, (uint64_t)variant);
+    static_assert(COUNT_OF(decode->own_stop_tokens) >= MAX_STOP_TOKENS, "they fit");
+    for (size_t i = 0; i < request->stop_tokens.count; i++)
+        decode->own_stop_tokens[decode->own_stop_tokens_count++] = request->stop_tokens.ids[i];
     if (!request->ignore_eos)
         COPY_REPEATED(decode, &answer->vocabulary->info, stop_tokens);
     COPY_REPEATED(decode, &job->encoded, phrases);
@@ -212,5 +226,6 @@ bool job_ends_at_stop_token(const ChoiceJob *job) {
 }
 
 bool job_is_over(const ChoiceJob *job) {
-    return job->stopping || job_ends_at_stop_token(job) || (int)job->ids.count >= job->max_ids;
+    return job->stopping || job_ends_at_stop_token(job) ||
+           (job->is_prefilled && (int)job->ids.count >= job->max_ids);
 }

@@ -38,7 +38,9 @@ struct ChoiceJob {
     bool is_alone;   /* under this lease, for that reason */
 
     Encoded encoded;
-    IdList ids;        /* the prompt, then every token generated */
+    IdList ids; /* the prompt, then every token generated; at first, all the prompts so far */
+    int prompt_length;
+    bool is_prefilled; /* its whole prompt, under some lease */
     int replaced_stop; /* as in DecodeJob */
     int max_ids;       /* where the reply must end */
     int capacity;      /* where it must end under this lease */
@@ -76,7 +78,7 @@ static inline bool job_awaits_place(const ChoiceJob *job) {
 }
 
 static inline bool job_has_begun(const ChoiceJob *job) {
-    return (int)job->ids.count > job->answer->usage.prompt_tokens;
+    return (int)job->ids.count > job->prompt_length;
 }
 
 /* Asks the worker to give the job back. The second also ends the reply. */

@@ -262,7 +262,7 @@ static bool send_pass(const PoolQueue *queue, const PoolPass *pass) {
         const InputState *state = &input->request->states[input->index];
         buffer_add(&payload, input->request->inputs->ids.ids + state->start,
                    (state[1].start - state->start) * sizeof(int32_t));
-        answer_note_lease(input->request->answer, &(Lease){0});
+        answer_note_lease(input->request->answer, 0, &(Lease){0});
     }
     Envelope envelope = {.request = pass->number,
                          .which_body = Envelope_pool_job_tag,

@@ -1,6 +1,7 @@
 #include "scheduler.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 
 #include "blame.h"
 #include "placement.h"
@@ -63,42 +64,82 @@ static void schedule(Scheduler *scheduler) {
 
 /* The stages, in order */
 
-static bool check_prompt(const ChoiceJob *job, const Capabilities *model, Fault *fault) {
-    size_t count = job->ids.count;
+/* The request's next, which lies at `start` in the job's ids. */
+static bool check_prompt(const ChoiceJob *job, size_t start, size_t count,
+                         const Capabilities *model, Fault *fault) {
+    const Request *request = &job->answer->request;
+    const int32_t *ids = job->ids.ids;
     if (!count)
         return fault_set(fault, FAULT_INVALID, "The prompt is empty.");
     /* Clients know this wording, and shorten their history when they see it. */
-    if (count >= (size_t)model->context)
+    if (count + !request->no_reply > (size_t)model->context)
         return fault_set(fault, FAULT_CONTEXT,
                          "This model's maximum context length is %d tokens. However, your "
                          "messages resulted in %s%zu tokens, which leaves no room for a reply. "
                          "Please reduce the length of the messages.",
                          model->context, job->encoded.abandoned ? "at least " : "", count);
-    for (size_t i = 0; i < count; i++)
-        if (job->ids.ids[i] < 0 || job->ids.ids[i] >= model->vocab_limit)
+    for (size_t i = start; i < start + count; i++)
+        if (ids[i] < 0 || ids[i] >= model->vocab_limit)
             return fault_set(fault, FAULT_INVALID,
                              "The prompt holds the token %d, but the model's ids end at %d.",
-                             job->ids.ids[i], model->vocab_limit - 1);
+                             ids[i], model->vocab_limit - 1);
+    size_t echoed =
+        (start + count) * answer_choices_each(job->answer) * (1 + request->top_logprobs);
+    return !request->echo || echoed <= MAX_ECHOED_TOKENS ||
+           fault_set(fault, FAULT_TOO_LARGE,
+                     "With 'echo', the response would hold more than %d tokens of prompts and "
+                     "their alternatives. Send fewer prompts, or ask for fewer 'logprobs'.",
+                     MAX_ECHOED_TOKENS);
+}
+
+/* Checks and counts the prompts that the job's ids have gained. */
+static bool take_prompts(const ChoiceJob *job, const Capabilities *model, Fault *fault) {
+    Answer *answer = job->answer;
+    const IdList *ends = &answer->request.prompt_ends;
+    bool has_all = answer->request.kind == PROMPT_IDS && ends->count;
+    size_t start = 0;
+    for (int i = 0; i < answer->encoded; i++)
+        start += (size_t)answer->prompts[i].length;
+    do {
+        size_t count = (has_all ? (size_t)ends->ids[answer->encoded] : job->ids.count) - start;
+        if (!check_prompt(job, start, count, model, fault)) {
+            fault->prompt_tokens = (int)count;
+            fault->context = model->context;
+            if (ends->count)
+                snprintf(fault->field, sizeof fault->field, "prompt[%d]", answer->encoded);
+            return false;
+        }
+        answer->prompts[answer->encoded++].length = (int)count;
+        start += count;
+    } while (has_all && answer->encoded < (int)ends->count);
     return true;
 }
 
-/* The later choices begin paused. The cache has them wait for the first one's prefill, and share
- * it. */
-static void start_choices(Scheduler *scheduler, ChoiceJob *job) {
-    job_acquire(job, next_number(scheduler));
-    while (job->choice + 1 < job->answer->request.choices) {
-        ChoiceJob *sibling = xmemdup(job, sizeof *job);
-        sibling->choice++;
-        sibling->is_paused = true;
-        sibling->ids = (IdList){0};
-        ids_add(&sibling->ids, job->ids.ids, job->ids.count);
-        job = job->next = sibling;
+/* The later choices begin paused. The cache has those of one prompt wait for the first one's
+ * prefill, and share it. */
+static void start_choices(Scheduler *scheduler, ChoiceJob *job, const IdList *prompts,
+                          int context) {
+    Answer *answer = job->answer;
+    const Request *request = &answer->request;
+    for (int choice = 0, start = 0; choice < request->choices; choice++) {
+        if (choice && choice % answer_choices_each(answer) == 0)
+            start += job->prompt_length;
+        if (choice)
+            job = job->next = xmemdup(job, sizeof *job);
+        int length = answer_prompt_of(answer, choice)->length;
+        int room = request->no_reply ? 0 : context - length;
+        job->choice = choice;
+        job->is_paused = choice > 0;
+        job->prompt_length = length;
+        job->max_ids = length + (request->max_tokens ? MIN(request->max_tokens, room) : room);
+        job->ids = (IdList){0};
+        ids_add(&job->ids, prompts->ids + start, (size_t)length);
         job_acquire(job, next_number(scheduler));
     }
 }
 
 static void on_encoded(Scheduler *scheduler, ChoiceJob *job) {
-    const Request *request = &job->answer->request;
+    Request *request = &job->answer->request;
     if (!job->answer->handler) {
         finish_job(scheduler, job, true);
         return;
@@ -110,19 +151,31 @@ static void on_encoded(Scheduler *scheduler, ChoiceJob *job) {
     }
     Capabilities model = peers_capabilities(scheduler->peers);
     Fault fault;
-    if (!check_prompt(job, &model, &fault)) {
-        fault.prompt_tokens = (int)job->ids.count;
-        fault.context = model.context;
+    if (!take_prompts(job, &model, &fault)) {
         fail_job(scheduler, job, fault);
         return;
     }
-    int length = (int)job->ids.count, room = model.context - length;
-    job->max_ids = length + (request->max_tokens ? MIN(request->max_tokens, room) : room);
-    start_choices(scheduler, job);
-    answer_begin(job->answer, &job->ids, job->encoded.in_reasoning);
+    if (job->answer->encoded < request_prompts(request)) {
+        job->number = next_number(scheduler); /* so that a late answer for the last one misses */
+        job_encode(job);
+        return;
+    }
+    if (!request->echo)
+        buffer_free(&request->prompt);
+    AUTO(ids_free) IdList prompts = job->ids;
+    start_choices(scheduler, job, &prompts, model.context);
+    answer_begin(job->answer, &prompts, job->encoded.in_reasoning);
 }
 
-static void on_prefill_done(Scheduler *scheduler, ChoiceJob *job, const PrefillDone *done) {
+static void on_prefill_done(Scheduler *scheduler, ChoiceJob *job, const PrefillDone *done,
+                            Span scores) {
+    bool is_whole = !done->goes_on && done->computed == (int)job->ids.count;
+    if (!answer_take_scores(job->answer, job->choice, done->computed, scores) ||
+        (is_whole && answer_unscored_rows(job->answer, job->choice))) {
+        answer_fail(job->answer,
+                    fault_of(FAULT_INTERNAL, "The prefill service sent malformed logprobs."));
+        cancel_unheard(scheduler);
+    }
     answer_note_progress(job->answer, done->computed);
     if (done->goes_on) {
         job_publish(job, done->computed, (Publish){.slot_is_current = done->slot_is_current});
@@ -131,8 +184,13 @@ static void on_prefill_done(Scheduler *scheduler, ChoiceJob *job, const PrefillD
     job->answer->usage.prompt_device_ms += done->device_ms;
     job->answer->usage.images_encoded += done->images_encoded;
     job->answer->usage.image_ms += done->encode_ms;
-    if (job->is_paused || job->is_preempted || job->stopping ||
-        done->computed < (int)job->ids.count) {
+    if (is_whole && !job->is_prefilled) {
+        job->is_prefilled = true;
+        answer_echo(job->answer, job->choice, job->ids.ids);
+    }
+    if (is_whole && job->answer->request.no_reply)
+        answer_note_prefill(job->answer);
+    if (!is_whole || job->is_paused || job->is_preempted || job_is_over(job)) {
         job_release(job, done->computed, done->slot_is_current); /* kept for a retry */
         finish_or_go_on(scheduler, job);
         return;
@@ -186,14 +244,14 @@ static void on_answer(Scheduler *scheduler, ChoiceJob *job, const Message *messa
         const Member *tokenizer = peers_find(scheduler->peers, message->peer);
         if (tokenizer)
             job->answer->vocabulary = tokenizer->vocabulary;
-        buffer_free(&job->answer->request.prompt);
         on_encoded(scheduler, job);
     } else if (body == Envelope_lease_tag && job->stage == ROLE_CACHE) {
-        answer_note_lease(job->answer, &envelope->lease);
+        answer_note_lease(job->answer, job->choice, &envelope->lease);
         job->lease = envelope->lease;
         job_prefill(job, choose_worker(scheduler, ROLE_PREFILL));
     } else if (body == Envelope_prefill_done_tag && job->stage == ROLE_PREFILL) {
-        on_prefill_done(scheduler, job, &envelope->prefill_done);
+        on_prefill_done(scheduler, job, &envelope->prefill_done,
+                        (Span){message->payload, message->payload_bytes});
     } else if (body == Envelope_generated_tag && job->stage == ROLE_DECODE) {
         on_generated(scheduler, job, &envelope->generated,
                      (Span){message->payload, message->payload_bytes});

@@ -312,7 +312,7 @@ static const char *const refused[][2] = {
     {"'samplers': ['top_k']", "samplers"},
     {"'repeat_penalty': 1.1, 'repeat_last_n': 64", "repeat_last_n"},
     {"'bad_words': ['a']", "bad_words"},
-    {"'min_tokens': 5", "min_tokens"},
+    {"'n_indent': 5", "n_indent"},
     {"'best_of': 2", "best_of"},
     {"'no_stop_trim': true", "no_stop_trim"},
     {"'regex': '(a'", "regex"},

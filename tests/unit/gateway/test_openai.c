@@ -295,7 +295,7 @@ static const char *const mistakes[][2] = {
     {"{" USER ", 'chat_template_kwargs': []}", "chat_template_kwargs"},
     {"{'prompt': [1, 100]}", "prompt[1]"},
     {"{'prompt': [4294967297]}", "prompt[0]"},
-    {"{'prompt': ['a', 'b']}", "prompt"},
+    {"{'prompt': ['a', [1]]}", "prompt[1]"},
     {"{'prompt': 7}", "prompt"},
 };
 
