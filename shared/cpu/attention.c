@@ -24,13 +24,18 @@ typedef struct {
     float *queries; /* [kv_heads][rows][group][head_dim] */
     AttentionUnit *units;
     int unit_count, most_queries, most_segments;
-    /* When units are too few to share out, segments are tasks of their own. They go in waves, which
-     * bounds the memory: `partials` is [units][wave + 1], each unit's running total last. */
+    /* When units are too few to share out, a task is a run of segments, each of which prefetches
+     * the next. They go in waves, which bounds the memory: `partials` is [units][wave + 1], each
+     * unit's running total last. */
     float *partials;
-    int segments_done, wave; /* of each unit */
+    int segments_done, wave, runs; /* of each unit */
 } Attention;
 
-enum { MAX_PARTIAL_FLOATS = MAX_QUERIES * (MAX_HEAD_DIM + 2), WAVE_TASKS_PER_THREAD = 8 };
+enum {
+    MAX_PARTIAL_FLOATS = MAX_QUERIES * (MAX_HEAD_DIM + 2),
+    WAVE_TASKS_PER_THREAD = 4,
+    MOST_RUN_FLOATS = 1 << 16
+};
 
 typedef struct {
     SegmentScratch segment;
@@ -191,9 +196,11 @@ static int describe_segment(const Attention *job, const AttentionUnit *unit, int
     for (int at = 0; at < end; at += PAGE_TOKENS)
         segment->blocks[at / PAGE_TOKENS] = head_block(&op->kv, pages_of(op->batch, unit->sequence),
                                                        op->layer, unit->kv_head, start + at);
-    bool has_next = index + 1 < unit->first_segment + unit->segments;
-    segment->next = has_next ? head_block(&op->kv, pages_of(op->batch, unit->sequence), op->layer,
-                                          unit->kv_head, to)
+    int length = visible_length(unit->sequence, &row[rows - 1]);
+    for (int at = 0; at < SEGMENT_TOKENS; at += PAGE_TOKENS)
+        segment->next[at / PAGE_TOKENS] =
+            to + at < length ? head_block(&op->kv, pages_of(op->batch, unit->sequence), op->layer,
+                                          unit->kv_head, to + at)
                              : NULL;
     return start;
 }
@@ -261,8 +268,9 @@ static float *stored_partial(const Attention *job, int unit, int at) {
 
 static void segment_task(void *context, int task, int thread) {
     const Attention *job = context;
-    int unit = task / job->wave, at = task % job->wave;
-    if (job->segments_done + at < job->units[unit].segments)
+    int unit = task / job->runs, run = task % job->runs;
+    int count = MIN(job->wave, job->units[unit].segments - job->segments_done);
+    for (int at = count * run / job->runs; at < count * (run + 1) / job->runs; at++)
         attend_segment(job, &job->units[unit], at, private_of(job, thread),
                        stored_partial(job, unit, at));
 }
@@ -357,13 +365,14 @@ void cpu_attention(Cpu *cpu, const AttentionOp *op) {
     bool units_share_evenly = job.unit_count % threads == 0 || job.unit_count >= 4 * threads;
     job.wave = job.most_segments;
     if (!units_share_evenly && job.most_segments > 1) {
-        job.wave = MIN(job.wave, CEIL_DIV(WAVE_TASKS_PER_THREAD * threads, job.unit_count));
+        job.runs = CEIL_DIV(WAVE_TASKS_PER_THREAD * threads, job.unit_count);
+        job.wave = MIN(job.wave, job.runs * (int)CEIL_DIV(MOST_RUN_FLOATS, partial_floats(&job)));
         job.partials = scratch_reserve(&cpu->partials, partial_floats(&job) * sizeof(float) *
                                                            job.unit_count * (job.wave + 1));
     }
     for (; job.segments_done < job.most_segments; job.segments_done += job.wave) {
         if (job.partials)
-            threads_run(cpu->threads, job.unit_count * job.wave, segment_task, &job);
+            threads_run(cpu->threads, job.unit_count * job.runs, segment_task, &job);
         threads_run(cpu->threads, job.unit_count, unit_task, &job);
     }
 }

@@ -122,28 +122,30 @@ INLINE void widen_codes(__m256i codes, const __m256i powers[2], __m256i *out) {
                                                      _mm256_unpackhi_epi8(low, high)));
 }
 
-INLINE float widen_to_pairs(const uint8_t *piece, const uint8_t *next, int exponent,
-                            SegmentScratch *scratch) {
-    /* By exponent field e, the low and the high byte of -2^(15 + max(e, 1) - exponent). */
+#define E4M3_GAIN (-1)
+
+typedef struct {
+    __m256i powers[2]; /* by exponent field e: the two bytes of -2^(15 + max(e, 1) - exponent) */
+} E4m3Widener;
+
+INLINE E4m3Widener e4m3_widener(int exponent) {
     __m256i shifts = _mm256_broadcastsi128_si256(
         _mm_add_epi8(_mm_setr_epi8(1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15),
                      _mm_set1_epi8((char)(15 - exponent))));
     const uint64_t minus_powers = 0x80C0E0F0F8FCFEFF;
-    const __m256i powers[] = {(__m256i)look_up_bytes((Words)shifts, minus_powers, 0),
-                              (__m256i)look_up_bytes((Words)shifts, UINT64_MAX, minus_powers)};
+    return (E4m3Widener){{(__m256i)look_up_bytes((Words)shifts, minus_powers, 0),
+                          (__m256i)look_up_bytes((Words)shifts, UINT64_MAX, minus_powers)}};
+}
+
+INLINE void widen_e4m3_rows(const E4m3Widener *widener, const uint8_t *rows, int16_t (*pairs)[2]) {
     const __m256i spread = _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7); /* unpacking undoes it */
-    for (size_t k = 0; k < PIECE; k += 2) {
-        UNROLL for (size_t column = 0; column < PIECE; column += 32) {
-            const uint8_t *even = piece + k * PIECE + column;
-            __builtin_prefetch(next + k * PIECE + 2 * column);
-            __m256i a = _mm256_permutevar8x32_epi32((__m256i)load_words(even), spread);
-            __m256i b = _mm256_permutevar8x32_epi32((__m256i)load_words(even + PIECE), spread);
-            __m256i *out = (void *)scratch->pairs[k / 2][column];
-            widen_codes(_mm256_unpacklo_epi8(a, b), powers, out);
-            widen_codes(_mm256_unpackhi_epi8(a, b), powers, out + 2);
-        }
+    UNROLL for (size_t column = 0; column < PIECE; column += 32) {
+        __m256i a = _mm256_permutevar8x32_epi32((__m256i)load_words(rows + column), spread);
+        __m256i b = _mm256_permutevar8x32_epi32((__m256i)load_words(rows + PIECE + column), spread);
+        __m256i *out = (void *)pairs[column];
+        widen_codes(_mm256_unpacklo_epi8(a, b), widener->powers, out);
+        widen_codes(_mm256_unpackhi_epi8(a, b), widener->powers, out + 2);
     }
-    return -1;
 }
 
 #define HAS_SHORT_ATTENTION

@@ -29,21 +29,42 @@ INLINE Shorts round_to_shorts(Floats a, Floats b) {
     return (Shorts)_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), packed);
 }
 
-INLINE float widen_to_pairs(const uint8_t *piece, const uint8_t *next, int exponent,
-                            SegmentScratch *scratch) {
-    Floats factor = splat((float)(E4M3_SHRINK << (18 - exponent)));
-    for (size_t k = 0; k < PIECE; k += 2) {
-        __builtin_prefetch(next + k * PIECE);
-        __builtin_prefetch(next + (k + 1) * PIECE);
-        UNROLL for (size_t column = 0; column < PIECE; column += LANES) {
-            const uint8_t *even = piece + k * PIECE + column;
-            Words a = (Words)fused(load_e4m3(even), factor, splat(ROUNDER));
-            Words b = (Words)fused(load_e4m3(even + PIECE), factor, splat(ROUNDER));
-            Words pairs = (a & 0xFFFF) | b << 16;
-            memcpy(scratch->pairs[k / 2][column], &pairs, sizeof pairs);
+#define E4M3_GAIN 2
+
+/* By sign and exponent field e: +-2^(14 + max(e, 1) - exponent). */
+typedef __m512i E4m3Widener;
+
+INLINE E4m3Widener e4m3_widener(int exponent) {
+    __m256i fields = _mm256_setr_epi16(1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+    __m256i powers = _mm256_srlv_epi16(
+        _mm256_set1_epi16(1 << 14), _mm256_sub_epi16(_mm256_set1_epi16((short)exponent), fields));
+    return _mm512_inserti64x4(_mm512_castsi256_si512(powers),
+                              _mm256_sub_epi16((__m256i){0}, powers), 1);
+}
+
+/* Each short gets columns c and c + 16, in the order that unpacking wants. */
+INLINE __m512i arrange_e4m3(const uint8_t *row) {
+    const __m512i words = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    const __m128i bytes = _mm_setr_epi8(0, 4, 1, 5, 2, 6, 3, 7, 8, 12, 9, 13, 10, 14, 11, 15);
+    return _mm512_shuffle_epi8(_mm512_permutexvar_epi32(words, (__m512i)load_words(row)),
+                               _mm512_broadcast_i32x4(bytes));
+}
+
+/* A code is its significand, which lacks the leading 1 in a subnormal, times a power of two. */
+INLINE void widen_e4m3_rows(const E4m3Widener *powers, const uint8_t *rows, int16_t (*pairs)[2]) {
+    __m512i a = arrange_e4m3(rows), b = arrange_e4m3(rows + PIECE);
+    EACH(half, 2) {
+        UnsignedShorts codes =
+            (UnsignedShorts)(half ? _mm512_unpackhi_epi16(a, b) : _mm512_unpacklo_epi16(a, b));
+        UnsignedShorts both = (UnsignedShorts)_mm512_min_epu8((__m512i)(codes & 0x7F7F),
+                                                              (__m512i)((codes & 0x0707) | 0x0808));
+        const UnsignedShorts significands[] = {both << 10, (both & 0xFF00) << 2};
+        EACH(byte, 2) {
+            __m512i power = _mm512_permutexvar_epi16((__m512i)(codes >> (byte ? 11 : 3)), *powers);
+            _mm512_storeu_si512(pairs[(2 * half + byte) * LANES],
+                                _mm512_mulhrs_epi16((__m512i)significands[byte], power));
         }
     }
-    return 1;
 }
 
 #define HAS_SHORT_ATTENTION

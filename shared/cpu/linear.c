@@ -119,7 +119,7 @@ static int count_streams(const TileSet *set, size_t rows) {
     return rows == 1 || products <= 2 * set->tile_bytes ? STREAMS : 1;
 }
 
-enum { LEAST_PAIRED_ROWS = 8 }; /* with fewer, memory sets the pace */
+enum { LEAST_PAIRED_ROWS = 3 }; /* with fewer, memory sets the pace */
 
 /* False if the kernels would rather take the tiles one by one. */
 static bool multiply_pairs(const Kernels *kernels, const LinearOp *op, TileSet set,

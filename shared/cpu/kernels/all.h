@@ -23,13 +23,20 @@
  *
  * x86 without VNNI also has its own Q8 (x86_pairs.h) and Q4_K to Q6_K (x86_k_quants.h), over
  * shuffle_bytes(x, indices), which is PSHUFB. A set that multiplies shorts faster than floats has
- * more: see attention.h. One with registers for two tiles at once defines HAS_TILE_PAIRS. */
+ * more: see short_attention.h. One with registers for two tiles at once defines HAS_TILE_PAIRS. */
 #pragma once
 
 #include "cpu/kernels/attention.h"
 #include "cpu/kernels/encoder_attention.h"
 #include "cpu/kernels/matmul.h"
 #include "cpu/kernels/rows.h"
+
+#if defined(HAS_SHORT_ATTENTION)
+#include "cpu/kernels/short_attention.h"
+#define ATTEND attend_either_way
+#else
+#define ATTEND attend_in_floats
+#endif
 
 #if defined(HAS_TILE_PAIRS)
 #include "cpu/kernels/tile_pairs.h"
@@ -44,7 +51,7 @@
         .scale = scale_row, .add_scaled = add_scaled, .glu = gated_unit, .soft_cap = soft_cap,     \
         .gate = gate_row, .top_k = top_k_row, .q8_parts = Q8_PARTS, .quantize = quantize,          \
         .matmul = matmul, .matmul_pair = MATMUL_PAIR, .write_sums = write_sums,                    \
-        .scatter_sums = scatter_sums, .narrow_kv = narrow_kv, .attend = attend, .merge = merge,    \
+        .scatter_sums = scatter_sums, .narrow_kv = narrow_kv, .attend = ATTEND, .merge = merge,    \
         .convolve = convolve, .delta_step = delta_step, .layer_norm = layer_norm_row,              \
         .gelu = gelu_row, .attend_encoder = attend_encoder,                                        \
     }

@@ -112,7 +112,7 @@ typedef struct {
     /* A query sees the segment's positions [first, end). Both are 0 if it sees none, and otherwise
      * the least first lies in the first page. */
     int firsts[MAX_QUERIES], ends[MAX_QUERIES];
-    const void *next; /* the keys that will be read after these, to prefetch; or NULL */
+    const void *next[SEGMENT_PAGES]; /* the blocks that will be read after these, or NULLs */
 } Segment;
 
 /* Part of a query, or its weights for one page, rounded to integers. */

@@ -1,5 +1,5 @@
-/* Matmuls of many rows, for AVX-512 VNNI. With one tile, every product needs a load of its inputs,
- * and the loads set the pace. Here two tiles share them. The bits are those of matmul.h. */
+/* Matmuls of several rows, for AVX-512 VNNI. With one tile, every product needs a load of its
+ * inputs, and the loads set the pace. Here two tiles share them. The bits are those of matmul.h. */
 #pragma once
 
 #include "cpu/kernels/matmul.h"
@@ -35,10 +35,8 @@ INLINE void multiply_pair_rows(BlockRun runs[2][2], int bias, int span, const Qu
 
 INLINE void multiply_pair(BlockRun runs[2][2], int bias, int span, const QuantBlock *x, size_t rows,
                           TileSums *sums) {
-    const size_t step = span == GROUP_WEIGHTS && bias ? 2 : 1; /* as the registers allow */
     size_t r = 0;
-    NO_UNROLL for (; r + step <= rows; r += step)
-        multiply_pair_rows(runs, bias, span, x + r, step, sums, r);
+    NO_UNROLL for (; r + 2 <= rows; r += 2) multiply_pair_rows(runs, bias, span, x + r, 2, sums, r);
     if (r < rows)
         multiply_pair_rows(runs, bias, span, x + r, 1, sums, r);
 }
@@ -47,13 +45,13 @@ INLINE void multiply_pair(BlockRun runs[2][2], int bias, int span, const QuantBl
 INLINE void sweep_pair(void (*unpack)(const uint8_t *tile, size_t group, BlockRun runs[2]),
                        int bias, int span, const TileSet *set, TileSums *sums) {
     const TileStream stream = set->streams[0];
-    const size_t tile_bytes = set->tile_bytes, blocks = set->blocks,
-                 share = 2 * tile_bytes / blocks;
+    const size_t tile_bytes = set->tile_bytes, blocks = set->blocks, share = tile_bytes / blocks;
     const QuantBlock *x = stream.activations;
     const uint8_t *ahead = stream.next;
     for (size_t b = 0; b < blocks; b++, x += stream.rows, ahead += share) {
         for (size_t at = 0; at < share; at += 64)
-            __builtin_prefetch(ahead + at, 0, 2);
+            EACH(t, 2)
+                __builtin_prefetch(ahead + t * tile_bytes + at, 0, 2);
         BlockRun runs[2][2];
         EACH(t, 2)
             unpack(stream.tile + t * tile_bytes, b, runs[t]);

@@ -82,6 +82,61 @@ TEST_EACH(a_whole_fp8_segment_keeps_its_precision_at_any_size, COUNT_OF(largest_
     for_each_set(check_attention, largest_codes[_i]);
 }
 
+/* The same numbers times a power of two, in F16. If `outlier` is set, so large is one dimension of
+ * the keys, which the queries ignore. */
+static void check_f16_attention(Cpu *cpu, int exponent, float outlier) {
+    enum { LARGEST_CODE = 0x3F }; /* 1.875 */
+    static Pages pages;
+    static uint16_t halves[SEGMENT_PAGES][2][PAGE_CODES];
+    static SegmentScratch scratch;
+    Random random = {.seed = 1};
+    float size = ldexpf(1, exponent), queries[QUERIES][DIM], scaled[QUERIES][DIM];
+    Segment segment = {KV_F16, DIM, QUERIES, .queries = scaled[0]};
+    for (int page = 0; page < SEGMENT_PAGES; page++) {
+        segment.blocks[page] = halves[page];
+        for (int i = 0; i < 2 * PAGE_CODES; i++) {
+            uint8_t code = page ? signed_code(&random, LARGEST_CODE) : LARGEST_CODE;
+            pages[page][i % 2][i / 2] = code;
+            halves[page][i % 2][i / 2] = f16_from_float(e4m3_to_float(code) * size);
+        }
+        for (int token = 0; outlier && token < PAGE_TOKENS; token++)
+            halves[page][0][token] = f16_from_float(outlier);
+    }
+    for (int q = 0; q < QUERIES; q++) {
+        segment.ends[q] = SEGMENT_TOKENS;
+        for (int i = 0; i < DIM; i++) {
+            float x = outlier && !i ? 0 : q ? random_between(&random, -0.2f, 0.2f) : 0.03f;
+            queries[q][i] = x * E4M3_SHRINK;
+            scaled[q][i] = x / size;
+        }
+    }
+    float sums[QUERIES][DIM], tops[QUERIES], totals[QUERIES];
+    cpu->kernels->attend(&segment, &scratch, &(PartialSoftmax){sums[0], tops, totals});
+    for (int q = 0; q < QUERIES; q++) {
+        double expected[DIM];
+        attend_in_doubles(pages, queries[q], expected);
+        for (int i = 0; i < DIM; i++)
+            ck_assert_double_eq_tol(sums[q][i] / totals[q] / size, expected[i], 5e-4);
+    }
+}
+
+static void check_f16_size(Cpu *cpu, int exponent) {
+    check_f16_attention(cpu, exponent, 0);
+}
+
+static void check_f16_outlier(Cpu *cpu, int outlier) {
+    check_f16_attention(cpu, 0, (float)outlier);
+}
+
+TEST(a_whole_f16_segment_keeps_its_precision_at_any_size) {
+    for (int exponent = -14; exponent < 16; exponent += 6)
+        for_each_set(check_f16_size, exponent);
+}
+
+TEST(a_large_dimension_of_f16_keys_costs_the_others_nothing) {
+    for_each_set(check_f16_outlier, 600);
+}
+
 /* A piece's scale must come from every byte of a vector. A zero query gives the values' sum. */
 static void check_outlier(Cpu *cpu, int outlier) {
     enum { SMALL = 0x38, STRIDE = 33 }; /* 1.0; odd, so the places cover two vectors of any width */
