@@ -270,45 +270,7 @@ bool options_had_flag(const Options *options, const char *name) {
     return options->flagged & bit_of(name);
 }
 
-/* Several models */
-
-const char *options_name_at(const Options *options, int index) {
-    return options->models[index].name
-               ?: options_has_several(options) ? options->models[index].source
-                                               : options->model;
-}
-
-const char *options_model_name(const Options *options) {
-    return options_name_at(options, options->model_index);
-}
-
-const char *options_model_label(const Options *options) {
-    return options_has_several(options) ? options_model_name(options) : NULL;
-}
-
-static bool is_called(const char *known, const char *name, size_t length) {
-    return strlen(known) == length && strncasecmp(known, name, length) == 0;
-}
-
-int options_find_model(const Options *options, const char *name, size_t length) {
-    for (int i = 0; i < options->model_count; i++)
-        if (is_called(options->models[i].name ?: options->models[i].source, name, length))
-            return i;
-    for (int i = 0; i < options->model_count; i++)
-        if (is_called(options->models[i].source, name, length))
-            return i;
-    return -1;
-}
-
-bool options_require_model(const Options *options, const char *name, int *index, Error *error) {
-    if ((*index = options_find_model(options, name, strlen(name))) >= 0)
-        return true;
-    AUTO(buffer_free) Buffer names = {0};
-    for (int i = 0; i < options->model_count; i++)
-        buffer_printf(&names, "%s%s", i ? ", " : "", options_name_at(options, i));
-    return error_set(error, "no model is named '%.100s'; the server has %s", name,
-                     buffer_text(&names));
-}
+/* Values for one model */
 
 static void set_default(Options *options, const Option *option) {
     void *field = (char *)options + option->offset;
@@ -350,40 +312,6 @@ bool options_was_named(const Options *options, const char *name) {
         was |= options->named[i].model == options->model_index &&
                1ULL << options->named[i].option == bit_of(name);
     return was;
-}
-
-/* Where the source starts in NAME=MODEL. A path that exists is never taken apart. */
-static const char *source_in(const char *text) {
-    const char *equals = strchr(text, '=');
-    return equals && !file_exists(text) ? argument_trim(equals + 1) : text;
-}
-
-static bool add_model(Options *options, const char *text, Error *error) {
-    const char *source = source_in(text);
-    const char *name = source == text ? NULL : argument_part(text, strcspn(text, "="));
-    if (!*source || (name && !*name))
-        return error_set(error, "expected MODEL or NAME=MODEL");
-    if (options->model_count == MAX_MODELS)
-        return error_set(error, "a server has at most %d models", MAX_MODELS);
-    for (int i = 0; i < options->model_count; i++)
-        if (strcasecmp(options->models[i].name ?: options->models[i].source, name ?: source) == 0)
-            return error_set(error, "two models are named %s; name each with NAME=MODEL",
-                             name ?: source);
-    options->models[options->model_count].name = name;
-    options->models[options->model_count++].source = source;
-    options->model = options->models[0].source;
-    return true;
-}
-
-static bool add_models(Options *options, const char *text, Error *error) {
-    if (!strchr(text, ',') || file_exists(source_in(text)))
-        return add_model(options, text, error);
-    for (size_t length; *text; text += length + (text[length] == ',')) {
-        const char *item = argument_part(text, length = strcspn(text, ","));
-        if (*item && !add_model(options, item, error))
-            return false;
-    }
-    return true;
 }
 
 /* The model that a text names as NAME=, or -1. */
@@ -428,8 +356,10 @@ static bool take_text(Options *options, const Option *option, const char *text, 
     if (option->scope != SCOPE_SERVER)
         return add_values(options, option, text, error);
     options->given |= bit_of(option->name);
-    return option->offset == offsetof(Options, model) ? add_models(options, text, error)
-                                                      : parse_value(options, option, text, error);
+    if (option->offset != offsetof(Options, model))
+        return parse_value(options, option, text, error);
+    return (options_had_flag(options, option->name) ? options_add_model
+                                                    : options_add_models)(options, text, error);
 }
 
 /* Variables */

@@ -89,6 +89,12 @@ void options_keep_first(Options *options);
 /* Whether the value of that option names this model. */
 bool options_was_named(const Options *options, const char *name);
 
+/* model_list.c */
+
+/* MODEL or NAME=MODEL; and a variable's list of those, with commas between. */
+bool options_add_model(Options *options, const char *text, Error *error);
+bool options_add_models(Options *options, const char *text, Error *error);
+
 /* What clients call a model: the one at `model_index`, or at another. */
 const char *options_model_name(const Options *options);
 const char *options_name_at(const Options *options, int index);

@@ -88,6 +88,23 @@ def test_a_prompt_is_answered_and_appears_in_the_waterfall(page):
     page.wait_for("#requests tbody tr:first-child", "error")
 
 
+def test_one_of_several_models_is_chosen(browser, build, random_model):
+    flags = [
+        "--model",
+        f"{MARKUP.replace('=', ':')} & b={random_model('attention')}",
+        "--context",
+        256,
+    ]
+    with Server(build, f"a={random_model('hybrid')}", *flags, "--threads", 1) as server:
+        browser.events.clear()
+        browser.open(server.url)
+        browser.wait_for("#models tbody tr:last-child", "ready")
+        browser.evaluate("document.querySelector('#models tr:last-child button').click()")
+        browser.wait_for("#model", "& b")
+        assert not browser.texts("body img") and not browser.reported("Runtime.exceptionThrown")
+        browser.open("about:blank")
+
+
 @contextmanager
 def proxy_to(server):
     """Serves it under /llm/, and changes Host as nginx does by default. It drops the headers that a

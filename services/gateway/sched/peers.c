@@ -243,8 +243,8 @@ void peers_set_residency(Peers *peers, Residency residency) {
 }
 
 bool peers_has_settled(const Peers *peers) {
-    bool has = peers->has_opened;
-    for (Role role = ROLE_CACHE; role <= last_role(peers); role++)
+    bool has = true;
+    for (Role role = ROLE_TOKENIZER; role <= last_role(peers); role++)
         has &= count_at_work(peers, role) > 0 || peers_has_given_up(peers, role);
     return has;
 }

@@ -80,7 +80,7 @@ void peers_expect(Peers *peers, ModelTask task);
 /* While a model is out, its cache and workers get no work, and are not missed. */
 void peers_set_residency(Peers *peers, Residency residency);
 
-/* Whether each role that holds the model is at work, or has been given up. */
+/* Whether each role is at work, or has been given up. */
 bool peers_has_settled(const Peers *peers);
 
 /* True if the service is new, or has begun to leave. */

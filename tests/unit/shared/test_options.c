@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include "base/arguments.h"
 #include "base/buffer.h"
 #include "base/file.h"
@@ -177,31 +179,34 @@ TEST(values_may_name_their_model_and_reach_a_child) {
     free(command);
 }
 
-TEST(a_path_that_exists_is_one_model_whatever_its_name_holds) {
-    FilePath path = file_path("%s/lr=3,b", scratch_folder()), named = file_path("x=%s", path.text);
+TEST(a_path_is_one_model_whatever_its_name_holds) {
+    ck_assert(chdir(scratch_folder()) == 0 && mkdir("lr=3,b", 0700) == 0);
     Options options;
     Error error;
-    ck_assert(file_make_folders(path.text, 0700, &error));
-    const char *words[] = {"--model", path.text, "--model", named.text};
+    setenv("COPPICE_MODEL", "lr=3,b", 1);
+    ck_assert(parse_for_server(&options, 0, NULL, &error) && options.model_count == 1);
+    ck_assert_str_eq(options.model, "lr=3,b");
+    const char *words[] = {"--model", "/removed/lr=3,b", "--model", "x=lr=3,b"};
     ck_assert(parse_for_server(&options, COUNT_OF(words), words, &error));
     ck_assert_int_eq(options.model_count, 2);
-    ck_assert_str_eq(options_name_at(&options, 0), path.text);
-    ck_assert_str_eq(options.models[1].source, path.text);
+    ck_assert_str_eq(options.model, "/removed/lr=3,b");
+    ck_assert_str_eq(options.models[1].source, "lr=3,b");
 }
 
 TEST(mistakes_with_several_models_are_named) {
     static const char *const cases[][3] = {
-        {"--model=a", "--model=A=b", "two models are named A"},
-        {"--model=a", "--model=b=", "expected MODEL or NAME=MODEL"},
-        {"--model=a,b,c,d,e,f,g,h", "--model=i", "at most 8 models"},
-        {"--model=chat=a,b", "--context=cat=8", "no model is named 'cat'; the server has chat, b"},
-        {"--model=chat=a,b", "--context=chat=x", "expected a whole number"},
+        {"a,A=b", "8", "two models are named A"},
+        {"a,b=", "8", "expected MODEL or NAME=MODEL"},
+        {"a,b,c,d,e,f,g,h,i", "8", "at most 8 models"},
+        {"chat=a,b", "cat=8", "no model is named 'cat'; the server has chat, b"},
+        {"chat=a,b", "chat=x", "expected a whole number"},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         Options options;
         Error error;
+        setenv("COPPICE_MODEL", cases[i][0], 1);
         ck_assert(
-            !parse_for_server(&options, 2, (const char *[]){cases[i][0], cases[i][1]}, &error));
+            !parse_for_server(&options, 2, (const char *[]){"--context", cases[i][1]}, &error));
         assert_contains(error.text, cases[i][2]);
     }
 }
