@@ -294,6 +294,8 @@ void chat_read(Reading *reading) {
         Buffer *out = &request->prompt;
         json_printf(out, "{");
         conversation_write(conversation, request->tools, out);
+        cuts_plan(&request->cuts, (const MessageMark *)conversation->marks.data,
+                  conversation->marks.length / sizeof(MessageMark), reading->model->context);
         json_printf(out, "'chat_template_kwargs':%s,", compact_json(variables).data);
         if (format)
             json_printf(out, "'response_format':%s,", compact_json(format).data);

@@ -27,6 +27,7 @@ void conversation_free(Conversation *conversation) {
         buffer_free(&conversation->calls[i].name);
         buffer_free(&conversation->calls[i].arguments);
     }
+    buffer_free(&conversation->marks);
     free(conversation->messages);
     free(conversation->calls);
     json_object_put(conversation->tools);
@@ -240,8 +241,21 @@ static void write_content(const ChatMessage *message, Buffer *out) {
                 images->count ? "]" : "");
 }
 
-static void write_message(const Conversation *conversation, const ChatMessage *message,
-                          Buffer *out) {
+static void mark_message(Conversation *conversation, const ChatMessage *message, size_t start) {
+    MessageMark mark = {start, MARK_OTHER, (int)message->images.count / 2};
+    if (message->role == CHAT_SYSTEM || message->role == CHAT_DEVELOPER)
+        mark.kind = MARK_SYSTEM;
+    else if (message->role == CHAT_USER)
+        mark.kind = MARK_USER;
+    else if (message->role == CHAT_ASSISTANT &&
+             (message == conversation->messages || message[-1].role != CHAT_ASSISTANT))
+        mark.kind = MARK_TURN;
+    buffer_add(&conversation->marks, &mark, sizeof mark);
+}
+
+static void write_message(Conversation *conversation, const ChatMessage *message, Buffer *out) {
+    if (conversation->may_be_cut)
+        mark_message(conversation, message, out->length);
     json_printf(out, "{'role':'%s',", role_names[message->role]);
     write_content(message, out);
     if (message->name.length)
@@ -261,7 +275,7 @@ static void write_message(const Conversation *conversation, const ChatMessage *m
     json_printf(out, message->calls ? "]}," : "},");
 }
 
-static void write_round(const Conversation *conversation, const ToolRound *round, Buffer *out) {
+static void write_round(Conversation *conversation, const ToolRound *round, Buffer *out) {
     for (const ChatMessage *message = round->turn; message < round->after; message++)
         write_message(conversation, message, out);
     for (size_t i = 0, needed = pair_results(round); i < needed; i++) {

@@ -49,6 +49,8 @@ typedef struct {
     size_t count, call_count;
     Medium medium;  /* the first in the newest user message */
     bool continues; /* the last message is the beginning of the reply */
+    bool may_be_cut;
+    Buffer marks; /* if so, a MessageMark for each message that is written */
 
     json_object *tools;     /* all that may be called, in the form of Chat Completions */
     json_object *listed;    /* those of them that head the prompt */

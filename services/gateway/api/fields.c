@@ -13,6 +13,13 @@ enum { MAX_VALUES = 500000 };
 bool field_parse(Span body, Field *root, Fault *fault) {
     *root = (Field){.fault = fault};
     *fault = (Fault){0};
+    if (span_starts_with(body, "\xEF\xBB\xBF")) /* a byte order mark */
+        body = (Span){body.data + 3, body.length - 3};
+    if (!body.length)
+        return fault_set(fault, FAULT_INVALID, "The body is invalid JSON: it is empty.");
+    if (span_starts_with(body, "\xFF\xFE") || span_starts_with(body, "\xFE\xFF") ||
+        memchr(body.data, 0, MIN(body.length, 2)))
+        return fault_set(fault, FAULT_ENCODING, "The body looks like UTF-16; send it as UTF-8.");
     size_t valid = utf8_valid_length(body.data, body.length), left = MAX_VALUES + 1;
     if (valid < body.length)
         return fault_set(fault, FAULT_INVALID, "The body is invalid JSON: byte %zu is not UTF-8.",

@@ -346,7 +346,7 @@ void openai_write_fault(const Fault *fault, Buffer *out) {
     const FaultNames *names = &fault_names[fault->kind];
     json_printf(out, "{'error':{'message':'%s','param':'%s','type':'%s','code':'%s'}}",
                 fault->error.text, *fault->field ? fault->field : NULL, names->openai_type,
-                names->openai_code);
+                fault->code ?: names->openai_code);
 }
 
 static void write_ids(const IdList *ids, Buffer *out) {

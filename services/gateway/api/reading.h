@@ -96,7 +96,7 @@ void generation_read(Reading *reading);
 json_object *constraint_read(Reading *reading);
 
 #define NO_TOOLS "this server runs no tool itself"
-#define NO_STATE "this server stores nothing, so send the whole history"
+#define NO_STATE "send the whole history, or a 'previous_response_id' to /v1/responses"
 
 /* Presets: --request-defaults, the operator's values for what a request leaves out. */
 

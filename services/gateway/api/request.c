@@ -2,10 +2,11 @@
 
 void request_free(Request *request) {
     buffer_free(&request->prompt);
+    cuts_free(&request->cuts);
     ids_free(&request->ids);
     ids_free(&request->prompt_ends);
     ids_free(&request->stop_tokens);
-    for (int i = 0; i < request->images.count; i++)
+    for (int i = 0; i < request->images.count + request->images.dropped; i++)
         buffer_free(&request->images.files[i].bytes);
     free(request->images.files);
     free(request->images.items);
@@ -32,8 +33,10 @@ const FaultNames fault_names[] = {
     [FAULT_KEY] = {401, "key", INVALID, "invalid_api_key", "authentication_error"},
     [FAULT_FORBIDDEN] = {403, "forbidden", "permission_error", "forbidden", "permission_error"},
     [FAULT_ROUTE] = {404, "route", INVALID, "unknown_url", "not_found_error"},
+    [FAULT_MISSING] = {404, "missing", INVALID, "not_found", "not_found_error"},
     [FAULT_METHOD] = {405, "method", INVALID, "method_not_allowed", INVALID},
     [FAULT_TOO_LARGE] = {413, "size", INVALID, "request_too_large", "request_too_large"},
+    [FAULT_ENCODING] = {415, "encoding", INVALID, "unsupported_encoding", INVALID},
     [FAULT_BUSY] = {429, "busy", "rate_limit_error", "rate_limit_exceeded", "rate_limit_error"},
     [FAULT_INTERNAL] = {500, "internal", "server_error", "internal_error", "api_error"},
     [FAULT_UNAVAILABLE] = {503, "unavailable", "server_error", "service_unavailable",

@@ -4,6 +4,7 @@
 #include "../reply/pieces.h"
 #include "base/json.h"
 #include "bus.pb.h"
+#include "cuts.h"
 #include "image/prompt.h"
 #include "service/inputs.h"
 
@@ -46,6 +47,7 @@ typedef struct {
 /* The files are kept to the end, since a worker or the cache may die at any time. */
 typedef struct {
     int count;
+    int dropped;        /* with the messages that were cut; they still have files */
     PromptImage *items; /* as the tokenizer gave them back, once it has */
     ImageFile *files;   /* by number */
 } RequestImages;
@@ -59,6 +61,7 @@ typedef struct Request Request;
 struct Request {
     PromptKind kind;
     Buffer prompt;
+    HistoryCuts cuts; /* that the prompt may have */
     RequestImages images;
     IdList ids;         /* for PROMPT_IDS */
     IdList prompt_ends; /* of a list of prompts, which lie end to end in `prompt` or `ids` */
@@ -120,8 +123,10 @@ typedef enum {
     FAULT_KEY,
     FAULT_FORBIDDEN, /* an origin or a host that isn't allowed */
     FAULT_ROUTE,
+    FAULT_MISSING, /* a model or a stored response */
     FAULT_METHOD,
     FAULT_TOO_LARGE,
+    FAULT_ENCODING, /* of the body */
     FAULT_BUSY,
     FAULT_INTERNAL,
     FAULT_UNAVAILABLE,
@@ -141,6 +146,7 @@ typedef struct {
     FaultKind kind;
     char field[96]; /* such as messages[2].role; may be empty */
     Error error;
+    const char *code;           /* OpenAI's, if it is not that of the kind */
     int prompt_tokens, context; /* FAULT_CONTEXT */
 } Fault;
 

@@ -43,7 +43,7 @@ static void begin_block(ReplyEvent event, BlockKind kind, Span name, Buffer *out
     end_block(event, out);
     uint64_t number = (uint64_t)choice->index << 32 | (uint64_t)choice->count;
     ReplyBlock block = {.kind = kind,
-                        .id = random_at(event.response->id, number),
+                        .id = random_at(event.response->id ^ event.response->secret, number),
                         .index = choice->count,
                         .call = choice->calls};
     text_add(&block.name, name);

@@ -6,6 +6,7 @@
 #include <time.h>
 
 #include "fields.h"
+#include "response_store.h"
 
 typedef enum { BLOCK_REASONING, BLOCK_TEXT, BLOCK_CALL } BlockKind;
 
@@ -43,9 +44,12 @@ typedef struct {
     const char *model; /* the name that it is served under */
     uint64_t id;       /* random */
     time_t created;
+    StoreView store;
 
     /* Set by the reader. */
     bool streamed, hides_reasoning, is_chat, has_logprobs;
+    /* Random if it is stored, or 0. Logs and the status show `id`, so that alone opens nothing. */
+    uint64_t secret;
     int max_tokens;    /* 0: none was set */
     char *asked_model; /* as the client named it, if the dialect repeats that */
     bool usage_apart;  /* stream_options.include_usage */
@@ -110,7 +114,7 @@ void response_free(Response *response);
 /* In a format: the id of a response or a block. */
 #define ID_FORMAT "%016" PRIx64
 
-/* The dialects, and the reader of each route. Responses is served without stored state. */
+/* The dialects, and the reader of each route. */
 
 extern const Dialect openai_dialect, responses_dialect, anthropic_dialect, pooling_dialect;
 RequestReader openai_read_chat, openai_read_completion, openai_read_tokenize,

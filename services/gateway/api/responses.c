@@ -10,10 +10,16 @@
  * A toolbox maps the functions' names back to {"type", "name", "namespace"}. */
 #include "responses.h"
 
+#include <stdio.h>
+
+#include "base/random.h"
+
 #define SEARCH_FUNCTION "tool_search"
 
 /* A Response's state. */
 typedef struct {
+    char id[40];
+    StoredResponse *stored; /* NULL unless it is to be */
     json_object *toolbox;
     Buffer settings; /* the members that repeat the request */
     int events;      /* sent so far */
@@ -169,15 +175,18 @@ static void add_tool_item(Reading *reading, Field item, Span type, Span id, Chat
     }
 }
 
+static bool is_reference(json_object *item) {
+    return *json_text(item, "type", "") ? json_says(item, "type", "item_reference")
+                                        : json_member(item, "id") && !json_member(item, "role");
+}
+
 /* An item that is not named here, such as a hosted tool's call, is skipped. */
 static void add_item(Reading *reading, Field item) {
     field_require(item, json_type_object);
     Span type = field_allow_text(item, "type");
     Span id = field_allow_text(item, "call_id");
-    if (!type.length) {
-        bool bare_id = json_member(item.value, "id") && !json_member(item.value, "role");
-        type = span_of_text(bare_id ? "item_reference" : "message");
-    }
+    if (!type.length)
+        type = span_of_text("message");
     ChatContent content = {.conversation = reading->conversation, .role = CHAT_TOOL};
     if (span_equals(type, "message")) {
         add_message(&content, item);
@@ -199,34 +208,113 @@ static void add_item(Reading *reading, Field item) {
                          span_of_text("[earlier history omitted]"));
     } else if (span_equals(type, "compaction_trigger")) {
         field_unsupported(item, "is a compaction_trigger, but this server does not compact");
-    } else if (span_equals(type, "item_reference")) {
-        field_unsupported(item, "is an item_reference, but " NO_STATE);
     } else {
         add_tool_item(reading, item, type, id, &content);
     }
     content_free(&content);
 }
 
+/* Stored state */
+
+/* Puts each stored item in the place of its reference. */
+static void resolve_references(StoreView store, Field input) {
+    enum { MAX_REFERENCED_BYTES = 8 << 20 };
+    size_t bytes = 0, index = 0;
+    for (Field item = {0}; field_next(input, &item); index++) {
+        if (!is_reference(item.value))
+            continue;
+        AUTO(buffer_free) Buffer text = {0};
+        json_object *stored;
+        Error error;
+        if (!response_store_write_item(store, field_require_text(item, "id"), &text))
+            field_fail(item, FAULT_MISSING, "refers to an item that is not found: " NOT_STORED);
+        else if ((bytes += text.length) > MAX_REFERENCED_BYTES)
+            field_fail(input, FAULT_TOO_LARGE, "may refer to at most %d MiB of items",
+                       MAX_REFERENCED_BYTES >> 20);
+        else if (!json_parse(text.data, text.length, &stored, &error))
+            field_invalid(item, "refers to an item that is %s", error.text);
+        else
+            json_object_array_put_idx(input.value, index, stored);
+    }
+}
+
+/* Adds the items of the conversation so far, and gives their array, from which it borrows. */
+static json_object *add_history(Reading *reading, Field id, const StoredResponse *previous) {
+    enum { MAX_HISTORY_VALUES = 1000000 };
+    AUTO(buffer_free) Buffer text = {0};
+    json_printf(&text, "[");
+    response_store_write_history(previous, &text);
+    json_printf(&text, "]");
+    Field history = id;
+    history.value = NULL;
+    size_t left = MAX_HISTORY_VALUES;
+    if (text.length > MAX_HISTORY_BYTES ||
+        !json_parse_within(text.data, text.length, &left, &history.value, &(Error){0}))
+        field_fail(id, FAULT_TOO_LARGE,
+                   "names a conversation of more than %d MiB or %d JSON values; begin another",
+                   MAX_HISTORY_BYTES >> 20, MAX_HISTORY_VALUES);
+    for (Field item = {0}; field_next(history, &item);)
+        add_item(reading, item);
+    return history.value;
+}
+
+static StoredResponse *hold_previous(StoreView store, Field id) {
+    if (field_is_empty(id) || !field_require(id, json_type_string) || !field_ok(id))
+        return NULL;
+    StoredResponse *previous = response_store_hold(store, field_text(id));
+    if (!previous) {
+        field_invalid(id, "names a response that is not found: " NOT_STORED
+                          ". Send the whole history instead");
+        id.fault->code = "previous_response_not_found";
+    }
+    return previous;
+}
+
+/* Takes over the hold on `previous`. */
+static void begin_storing(const Reading *reading, Field input, StoredResponse *previous) {
+    Response *response = reading->response;
+    ResponsesState *state = response->state;
+    bool wanted = field_flag(field_member(reading->body, "store"), true);
+    int length = snprintf(state->id, sizeof state->id, "resp_" ID_FORMAT, response->id);
+    if (!wanted || !response->store.store || reading->request->encode_only || !field_ok(input)) {
+        response_store_release(previous);
+        return;
+    }
+    AUTO(buffer_free) Buffer inputs = {0};
+    if (field_is(input, json_type_string))
+        json_printf(&inputs, "{'role':'user','content':%s},", compact_json(input.value).data);
+    for (Field item = {0}; field_next(input, &item);)
+        json_printf(&inputs, "%s,", compact_json(item.value).data);
+    state->stored = response_store_begin(response->store, previous, span_of(&inputs));
+    response->secret = random_entropy();
+    snprintf(state->id + length, sizeof state->id - (size_t)length, ID_FORMAT, response->secret);
+}
+
 /* The body */
 
-static void write_settings(Field body, const Request *request, Buffer *out) {
+static void write_settings(Field body, const Request *request, ResponsesState *state) {
+    Buffer *out = &state->settings;
     static const struct {
         const char *key, *fallback;
     } repeated[] = {
-        {"instructions", "null"},    {"max_output_tokens", "null"},
-        {"metadata", "{}"},          {"parallel_tool_calls", "true"},
-        {"reasoning", "null"},       {"text", "{\"format\":{\"type\":\"text\"}}"},
-        {"tool_choice", "\"auto\""}, {"tools", "[]"},
+        {"instructions", "null"},
+        {"max_output_tokens", "null"},
+        {"metadata", "{}"},
+        {"parallel_tool_calls", "true"},
+        {"reasoning", "null"},
+        {"text", "{\"format\":{\"type\":\"text\"}}"},
+        {"tool_choice", "\"auto\""},
+        {"tools", "[]"},
+        {"truncation", "\"disabled\""},
+        {"previous_response_id", "null"},
     };
     for (size_t i = 0; i < COUNT_OF(repeated); i++) {
         json_object *value = json_member(body.value, repeated[i].key);
         json_printf(out, "'%s':%s,", repeated[i].key,
                     value ? compact_json(value).data : repeated[i].fallback);
     }
-    json_printf(out,
-                "'temperature':%.6g,'top_p':%.6g,'store':false,'truncation':'disabled',"
-                "'previous_response_id':null",
-                request->sampling.temperature, request->sampling.top_p);
+    json_printf(out, "'temperature':%.6g,'top_p':%.6g,'store':%s", request->sampling.temperature,
+                request->sampling.top_p, state->stored ? "true" : "false");
 }
 
 void responses_read(Reading *reading) {
@@ -242,14 +330,24 @@ void responses_read(Reading *reading) {
     Span instructions = without_billing_line(field_allow_text(body, "instructions"));
     if (instructions.length)
         conversation_add(conversation, CHAT_SYSTEM, instructions);
+    Field id = field_member(body, "previous_response_id");
+    StoredResponse *previous = hold_previous(reading->response->store, id);
+    AUTO_PUT json_object *history = previous ? add_history(reading, id, previous) : NULL;
+    resolve_references(reading->response->store, input);
     for (Field item = {0}; field_next(input, &item);)
         add_item(reading, item);
+    bool may_be_empty = history && (!input.value || field_is(input, json_type_array));
     if (field_is(input, json_type_string))
         conversation_add(conversation, CHAT_USER, field_text(input));
-    else if (!json_count(input.value) || !conversation->count)
+    else if ((!json_count(input.value) && !may_be_empty) || !conversation->count)
         field_invalid(input, "must be a string or an array with some messages");
+    Field truncation = field_member(body, "truncation");
+    conversation->may_be_cut = field_equals(truncation, "auto");
+    if (truncation.value && !conversation->may_be_cut && !field_equals(truncation, "disabled"))
+        field_invalid(truncation, "must be 'auto' or 'disabled'");
     chat_read(reading);
-    write_settings(body, reading->request, &state->settings);
+    begin_storing(reading, input, previous);
+    write_settings(body, reading->request, state);
 }
 
 void responses_read_count(Reading *reading) {
@@ -407,10 +505,11 @@ static void write_item(const ReplyEvent *event, const ReplyBlock *block, bool ad
 #define ERROR_MEMBERS "'code':'server_error','message':'%s'"
 
 static void open_output(const Response *response, const char *status, Buffer *out) {
+    const ResponsesState *state = response->state;
     json_printf(out,
-                "{'id':'resp_" ID_FORMAT "','object':'response','created_at':%ld,'status':'%s',"
+                "{'id':'%s','object':'response','created_at':%ld,'status':'%s',"
                 "'model':'%s','output':[",
-                response->id, (long)response->created, status, response->model);
+                state->id, (long)response->created, status, response->model);
 }
 
 static const char *status_at(const Event *event) {
@@ -434,11 +533,25 @@ static void write_usage(const Usage *usage, Buffer *out) {
                 usage->prompt_tokens + usage->reply_tokens);
 }
 
-/* As a stream begins, finishes or fails, or whole. */
+static void store_response(const ReplyEvent *event, Span body) {
+    const ResponsesState *state = event->response->state;
+    for (int i = 0; i < event->choice->count; i++) {
+        const ReplyBlock *block = &event->choice->blocks[i];
+        AUTO_FREE char *id =
+            xasprintf("%s" ID_FORMAT, items[kind_of(event->response, block)].id_prefix, block->id);
+        AUTO(buffer_free) Buffer item = {0};
+        write_item(event, block, false, &item);
+        response_store_add_output(state->stored, id, span_of(&item));
+    }
+    response_store_publish(state->stored, state->id, body);
+}
+
+/* As a stream begins, finishes or fails, or whole. One that has finished is stored. */
 static void write_response(const ReplyEvent *event, Buffer *out) {
     const ResponsesState *state = event->response->state;
     const Event *cause = event->cause;
     const Usage *usage = cause->usage;
+    size_t start = out->length;
     open_output(event->response, status_at(cause), out);
     for (int i = 0; i < event->choice->count; i++)
         write_item(event, &event->choice->blocks[i], false, out);
@@ -452,6 +565,8 @@ static void write_response(const ReplyEvent *event, Buffer *out) {
     else
         write_usage(usage, out);
     json_printf(out, ",%s}", state->settings.data);
+    if (state->stored && cause->kind == EVENT_FINISHED)
+        store_response(event, (Span){out->data + start, out->length - start});
 }
 
 static void write_count(const IdList *ids, Buffer *out) {
@@ -581,6 +696,7 @@ static void keep_alive(const ReplyEvent *event, Buffer *out) {
 
 static void free_state(const Response *response) {
     ResponsesState *state = response->state;
+    response_store_release(state->stored);
     json_object_put(state->toolbox);
     buffer_free(&state->settings);
     free(state);

@@ -145,7 +145,7 @@ static const Refusal refusals[] = {
     {"prompt_cache_options.prewarm", .neutral = "false"},
 
     /* Stored state */
-    {"previous_response_id", .advice = NO_STATE},
+    {"previous_response_id", .endpoints = ENDPOINTS_ALL & ~ENDPOINT_RESPONSES, .advice = NO_STATE},
     {"conversation", .advice = NO_STATE},
     {"prompt", .endpoints = ENDPOINT_RESPONSES, .advice = NO_STATE},
     {"background", .neutral = "false"},

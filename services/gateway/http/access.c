@@ -232,13 +232,23 @@ static bool is_key(Span given, const char *key) {
     return !difference;
 }
 
-bool access_check_key(const Access *access, const Caller *caller, Fault *fault) {
+static Span bearer_of(const Caller *caller) {
     static const char scheme[] = "Bearer ";
     size_t skip = strlen(scheme);
-    Span bearer = caller->authorization;
+    Span header = caller->authorization;
+    bool is_bearer = header.length > skip && strncasecmp(header.data, scheme, skip) == 0;
+    return is_bearer ? (Span){header.data + skip, header.length - skip} : (Span){0};
+}
+
+Span access_key_of(const Caller *caller) {
+    return bearer_of(caller).data ? bearer_of(caller)
+           : caller->api_key.data ? caller->api_key
+                                  : caller->authorization;
+}
+
+bool access_check_key(const Access *access, const Caller *caller, Fault *fault) {
     if (!access->key || is_key(caller->api_key, access->key) ||
-        (bearer.length > skip && strncasecmp(bearer.data, scheme, skip) == 0 &&
-         is_key((Span){bearer.data + skip, bearer.length - skip}, access->key)))
+        is_key(bearer_of(caller), access->key))
         return true;
     return fault_set(fault, FAULT_KEY,
                      "The API key is missing or wrong. Send 'Authorization: Bearer KEY' or "

@@ -34,5 +34,8 @@ typedef struct {
 /* Whether --cors-origins lets that page read responses. */
 bool access_lists_origin(const Access *access, Span origin);
 
+/* The key that the caller gives, right or wrong. Empty if there is none. */
+Span access_key_of(const Caller *caller);
+
 bool access_check_site(const Access *access, const Caller *caller, Fault *fault);
 bool access_check_key(const Access *access, const Caller *caller, Fault *fault);

@@ -171,7 +171,9 @@ void answer_begin(Answer *answer, const IdList *prompt, bool in_reasoning) {
 }
 
 void answer_place_images(Answer *answer, PromptImages images, const Encoded *encoded) {
-    REQUIRE(images.count == answer->request.images.count);
+    REQUIRE(images.count <= answer->request.images.count);
+    answer->request.images.dropped = answer->request.images.count - images.count;
+    answer->request.images.count = images.count;
     for (int i = 0; i < images.count; i++)
         answer->request.images.items[i] = images.items[i];
     answer->usage.image_tokens = encoded->image_tokens;
@@ -186,7 +188,7 @@ void answer_note_progress(Answer *answer, int computed) {
 }
 
 Fault answer_image_fault(const Answer *answer, int number, const char *cause) {
-    REQUIRE(number >= 0 && number < answer->request.images.count);
+    REQUIRE(number >= 0 && number < answer->request.images.count + answer->request.images.dropped);
     const char *place = answer->request.images.files[number].place;
     Fault fault = fault_of(FAULT_INVALID, "'%s' " IMAGE_UNREADABLE "%s.", place, cause);
     snprintf(fault.field, sizeof fault.field, "%s", place);

@@ -138,6 +138,24 @@ static void start_choices(Scheduler *scheduler, ChoiceJob *job, const IdList *pr
     }
 }
 
+static void encode_anew(Scheduler *scheduler, ChoiceJob *job) {
+    job->number = next_number(scheduler); /* so that a late answer for the last text misses */
+    job_encode(job);
+}
+
+/* False unless the prompt is to be tried with another cut. One that fits leaves some room to reply.
+ */
+static bool try_next_cut(Scheduler *scheduler, ChoiceJob *job, int length) {
+    Request *request = &job->answer->request;
+    int context = scheduler->peers->model.context;
+    int room = MIN(request->max_tokens ?: context, CEIL_DIV(context, 8));
+    if (!job->answer->handler ||
+        !cuts_try_next(&request->cuts, length + room <= context, &request->prompt))
+        return false;
+    encode_anew(scheduler, job);
+    return true;
+}
+
 static void on_encoded(Scheduler *scheduler, ChoiceJob *job) {
     Request *request = &job->answer->request;
     if (!job->answer->handler) {
@@ -156,8 +174,7 @@ static void on_encoded(Scheduler *scheduler, ChoiceJob *job) {
         return;
     }
     if (job->answer->encoded < request_prompts(request)) {
-        job->number = next_number(scheduler); /* so that a late answer for the last one misses */
-        job_encode(job);
+        encode_anew(scheduler, job);
         return;
     }
     if (!request->echo)
@@ -237,6 +254,8 @@ static void on_answer(Scheduler *scheduler, ChoiceJob *job, const Message *messa
     } else if (body == Envelope_encoded_tag && job->stage == ROLE_TOKENIZER) {
         int count;
         const int32_t *ids = message_ids(message, &count);
+        if (try_next_cut(scheduler, job, count))
+            return;
         ids_add(&job->ids, ids, (size_t)count);
         job->encoded = envelope->encoded;
         answer_place_images(job->answer, message_images(message), &job->encoded);
