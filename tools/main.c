@@ -43,6 +43,7 @@ static Status command_dispatch(const char *parent, const Command *table, int cou
 
 static Status bench_command(int count, char **arguments, Error *error) {
     static const Command benchmarks[] = {
+        {"limits", "measure how fast this CPU could run a model", bench_limits_command},
         {"kernels", "time each kernel against the device's measured limits", bench_kernels_command},
         {"model", "time whole passes through a server of its own", bench_model_command},
         {"replay", "play recorded agent conversations against a server", replay_command},

@@ -37,6 +37,7 @@ def test_help_lists_the_commands(build):
         ("download", "commands.md"),
         ("quantize", "commands.md"),
         ("bench replay", "measuring.md"),
+        ("bench limits", "measuring.md"),
         ("bench kernels", "measuring.md"),
         ("bench model", "measuring.md"),
         ("bench draft", "measuring.md"),

@@ -81,6 +81,19 @@ def assert_rates_follow(results, rows):
         assert row["share_of_copy"] == pytest.approx(row["gb_per_s"] / results["copy_gb_per_s"])
 
 
+def test_the_limits_of_the_cpu(bench, cpu):
+    results = bench("limits", *cpu, "--seconds=0", "--threads=1")
+    assert results["decode_bytes"] == MATRICES + VECTORS + 130 * KV_ENTRY + 3 * 2 * STATE
+    assert results["decode_tokens_per_s"] == pytest.approx(
+        1e9 * results["read_gb_per_s"] / results["decode_bytes"]
+    )
+    weights = (3 * (768 * 128 + 4 * 128 + 256 * 128) + (1536 + 512) * 128) + 4 * 3 * 256 * 128
+    assert results["prefill_operations"] == 2 * weights + 4 * 512 * (130 - 65 / 2)
+    assert results["prefill_tokens_per_s"] == pytest.approx(
+        1e12 * results["int8_tops"] / results["prefill_operations"]
+    )
+
+
 def test_kernels_on_the_cpu(bench, cpu):
     results = bench("kernels", *cpu, "--seconds=0.001")
     assert_rates_follow(results, results["kernels"])
