@@ -1,134 +1,174 @@
-"""Which server runs when, and with which settings."""
+"""Which server runs when, and with which settings. A peer's setting is tried only for as long as it
+could still be the best."""
 
+import statistics
 import subprocess
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import events
-from events import Replay, Speed
+from contenders import COPPICE, Contender
+from events import Figures
+from results import Results, Run
 from servers import RaceError, Server, serving
 
-COPPICE, LLAMA = "Coppice", "llama.cpp"
-
-PLAIN_SETTINGS = ["", "-fa off"]
-SPECULATING_SETTINGS = [
-    "--spec-type draft-mtp --spec-draft-n-max 3",
-    "--spec-type draft-mtp --spec-draft-n-max 7 --spec-draft-p-min 0.6",
-    "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7",
-]
+PLAIN = "--speculation off"
+TRIAL_DEPTH = 1536
+CLOSE = 0.95  # at that depth, a setting this near to the best goes on
+MEAN_TURN = {"prefill_per_s": 463, "decode_per_s": 73}  # the tokens of MLPerf's
+SHORT_CONTEXT = 1024  # for each of a peer's slots, where the prompts are short
+CLIENT_SECONDS = 0.5  # for the replay's client to start
 
 
 @dataclass(frozen=True)
-class Pair:
-    model: str
-    gguf: str
-
-
-@dataclass(frozen=True)
-class ReplayRun:
-    server: str
-    setting: str
-    is_whole: bool
-    figures: Replay
-
-
-@dataclass(frozen=True)
-class PassRun:
-    server: str
-    setting: str
-    model: str
+class Rules:
+    threads: int
     depth: int
-    figures: Speed
-    bandwidth_share: float | None  # of Coppice's decode
+    repeats: int
+    replay: Sequence[str]  # the arguments of `coppice bench replay`
+
+
+def turn_seconds(run: Run) -> float:
+    return sum(tokens / run.figures[speed] for speed, tokens in MEAN_TURN.items())
 
 
 @dataclass
-class Results:
-    replays: list[ReplayRun] = field(default_factory=list)
-    passes: list[PassRun] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
 class Contest:
-    coppice: Path
-    llama_server: Path
-    threads: int
+    """The events on one model's file."""
+
+    model: str
+    ours: Contender
+    peers: Sequence[Contender]
+    rules: Rules
     results: Results
+    context: int = field(init=False)  # Coppice's by default
+    has_head: bool = field(init=False)
 
-    def coppice_options(self, pair: Pair) -> list[str]:
-        """On llama.cpp's own file, Coppice keeps its defaults."""
-        is_shared = Path(pair.model).resolve() == Path(pair.gguf).resolve()
-        formats = [] if is_shared else ["--quant", "nvfp4", "--kv-dtype", "fp8"]
-        return ["--model", pair.model, "--threads", str(self.threads), "--backend", "cpu", *formats]
+    def __post_init__(self) -> None:
+        """A first start shows that the file can be served, and brings it into the page cache."""
+        with self.start(self.ours, "", 0) as server:
+            self.context = server.context()
+        if self.context <= events.ROOM_TOKENS:
+            raise RaceError(f"{self.model}'s context of {self.context} tokens is too short")
+        command = [str(self.ours.program), "inspect", self.model]
+        self.has_head = b"MTP head" in subprocess.run(command, capture_output=True).stdout
 
-    def start_coppice(self, pair: Pair, *options: str) -> AbstractContextManager[Server]:
-        command = [str(self.coppice), "serve", "--reasoning", "off", *self.coppice_options(pair)]
-        return serving([*command, *options])
+    def start(
+        self, who: Contender, setting: str, context: int, slots: int = 1
+    ) -> AbstractContextManager[Server]:
+        values = {"context": slots * context, "slots": slots, "threads": self.rules.threads}
+        return serving(who.command(setting, model=self.model, **values))
 
-    def start_llama(self, pair: Pair, context: int, setting: str) -> AbstractContextManager[Server]:
-        """It repacks weights, so with the file mapped as well it would be charged for both."""
-        program = str(self.llama_server)
-        usage = subprocess.run([program, "--help"], capture_output=True).stdout
-        unmapped = "--load-mode none" if b"--load-mode" in usage else "--no-mmap"
-        options = f"-c {context} -t {self.threads} -np 1 --jinja --reasoning off {unmapped}"
-        return serving([program, "-m", pair.gguf, *options.split(), *setting.split()])
+    @contextmanager
+    def recording(
+        self, event: str, who: Contender, setting: str
+    ) -> Iterator[Callable[[Figures], None]]:
+        """A run that fails is noted, and the race goes on."""
 
-    def replay(self, pair: Pair, trace: Path, part: Sequence[str], whole: Sequence[str]) -> None:
-        """Each of llama.cpp's settings plays `part`. Those with the shortest turn and the fastest
-        decode go on to `whole`, if there is one. Every run has a fresh server."""
+        def record(figures: Figures, note: str = "") -> None:
+            self.results.add(Run(self.model, event, who.name, setting, figures, note))
 
-        def play(name: str, setting: str, server: Server, selection: Sequence[str]) -> Replay:
-            figures = events.replay(self.coppice, server, trace, selection)
-            self.results.replays.append(ReplayRun(name, setting, selection is whole, figures))
-            print(f"{name} {setting}: {' '.join(selection)}: {figures}", flush=True)
-            return figures
+        try:
+            yield record
+        except subprocess.TimeoutExpired:
+            record({}, "stopped, since a peer's run has been faster")
+        except RaceError as error:
+            record({}, f"failed: {error}")
 
-        with self.start_coppice(pair) as server:
-            context = server.context()
-            play(COPPICE, "", server, part)
-        trials: dict[str, Replay] = {}
-        settings = [*PLAIN_SETTINGS, *SPECULATING_SETTINGS]
-        for setting in settings:
-            with ExitStack() as stack:
-                try:
-                    server = stack.enter_context(self.start_llama(pair, context, setting))
-                except RaceError as error:
-                    if setting in PLAIN_SETTINGS:
-                        raise
-                    print(f"{LLAMA} {setting}: left out, since {error}", flush=True)
-                    continue
-                trials[setting] = play(LLAMA, setting, server, part)
-        if not whole:
-            return
+    def plain_settings(self) -> list[tuple[Contender, str]]:
+        """The peers', fastest first as far as that is known."""
+        runs = self.results.of_peers(self.model, "depth 0")
+        seconds = {(run.server, run.setting): turn_seconds(run) for run in runs}
+        settings = [(peer, setting) for peer in self.peers for setting in peer.plain]
+        return sorted(settings, key=lambda s: seconds.get((s[0].name, s[1]), float("inf")))
 
-        with self.start_coppice(pair) as server:
-            play(COPPICE, "", server, whole)
-        shortest = min(trials, key=lambda setting: trials[setting].turn_ms)
-        fastest = max(trials, key=lambda setting: trials[setting].decode_per_s)
-        for setting in dict.fromkeys([shortest, fastest]):
-            with self.start_llama(pair, context, setting) as server:
-                play(LLAMA, setting, server, whole)
+    def limits(self, depth: int) -> Figures:
+        return events.limits(self.ours.program, Path(self.model), self.rules.threads, depth)
 
-    def time_passes(self, pair: Pair, depth: int, repeats: int) -> None:
-        """Plain prefill and decode, at no depth and at `depth`, or the most that fits."""
+    def time_start(self) -> None:
+        for who, setting in [(self.ours, ""), *self.plain_settings()]:
+            with self.recording("start", who, setting) as record:
+                times = []
+                for _ in range(self.rules.repeats):
+                    with self.start(who, setting, SHORT_CONTEXT) as server:
+                        times.append(events.first_token(server))
+                record({"first_token_ms": statistics.median(times)})
 
-        def run(name: str, setting: str, server: Server) -> None:
-            for at in depths:
-                figures, share = events.speed(server, at, repeats), None
-                if name == COPPICE:
-                    limit = events.decode_limit(self.coppice, self.coppice_options(pair), at)
-                    share = figures.decode_per_s / limit
-                self.results.passes.append(PassRun(name, setting, pair.model, at, figures, share))
-                print(f"{name} {setting}: {pair.model} at depth {at}: {figures}", flush=True)
+    def time_shallow(self) -> None:
+        for who, setting in [(self.ours, PLAIN), *self.plain_settings()]:
+            with self.recording("depth 0", who, setting) as record:
+                with self.start(who, setting, SHORT_CONTEXT) as server:
+                    events.first_token(server)  # which warms it
+                    figures = events.speed(server, 0, self.rules.repeats)
+                record(figures | (self.limits(0) if who is self.ours else {}))
 
-        with self.start_coppice(pair, "--speculation", "off") as server:
-            context = server.context()
-            if context <= events.ROOM_TOKENS:
-                raise RaceError(f"{pair.model}'s context of {context} tokens is too short")
-            depths = sorted({0, min(depth, context - events.ROOM_TOKENS)})
-            run(COPPICE, "--speculation off", server)
-        for setting in PLAIN_SETTINGS:
-            with self.start_llama(pair, context, setting) as server:
-                run(LLAMA, setting, server)
+    def time_deep(self) -> None:
+        """On its way down, a peer is timed at TRIAL_DEPTH. It goes on only if its prefill or its
+        decode is close to that of those which did."""
+        depth = min(self.rules.depth, self.context - events.ROOM_TOKENS)
+        best = dict.fromkeys(MEAN_TURN, 0.0)
+        for who, setting in [(self.ours, PLAIN), *self.plain_settings()] if depth else []:
+            with self.recording(f"depth {depth}", who, setting) as record:
+                with self.start(who, setting, depth + events.ROOM_TOKENS) as server:
+                    trial = best
+                    if who is not self.ours and depth > 2 * TRIAL_DEPTH:
+                        trial = events.speed(server, TRIAL_DEPTH, 1)
+                        self.results.add(Run(self.model, "trial", who.name, setting, trial))
+                    if all(trial[speed] < CLOSE * best[speed] for speed in best):
+                        continue
+                    figures = events.speed(server, depth, self.rules.repeats)
+                best = {speed: max(best[speed], trial[speed]) for speed in best}
+                record(figures | (self.limits(depth) if who is self.ours else {}))
+
+    def replay_settings(self) -> Iterator[tuple[Contender, str]]:
+        """Each peer's fastest plain setting, with and without each kind of draft."""
+        fastest: dict[str, tuple[Contender, str]] = {}
+        for peer, setting in self.plain_settings():
+            fastest.setdefault(peer.name, (peer, setting))
+        for peer, setting in fastest.values():
+            for drafts in [*(peer.head if self.has_head else []), *peer.drafting, ""]:
+                yield peer, f"{setting} {drafts}".strip()
+
+    def play_replay(self) -> None:
+        """A peer's run is stopped once it has taken longer than another's."""
+        for who, setting in [(self.ours, ""), *self.replay_settings()]:
+            runs = self.results.of_peers(self.model, "replay")
+            totals = [run.figures["turn_ms"] * run.figures["turns"] / 1000 for run in runs]
+            seconds = min(totals) + CLIENT_SECONDS if totals else None
+            with (
+                self.recording("replay", who, setting) as record,
+                self.start(who, f"{setting} {who.unmapped}", self.context) as server,
+            ):
+                events.first_token(server)
+                record(events.replay(self.ours.program, server, self.rules.replay, seconds))
+
+    def time_chats(self) -> None:
+        """The peers run their plain settings, and the one that won the replay."""
+        settings = self.plain_settings()
+        replays = self.results.of_peers(self.model, "replay")
+        for run in sorted(replays, key=lambda run: run.figures["turn_ms"])[:1]:
+            (peer,) = (peer for peer in self.peers if peer.name == run.server)
+            settings += [] if run.setting in peer.plain else [(peer, run.setting)]
+        slots = len(events.CHATS_AT_ONCE)
+        for who, setting in [(self.ours, ""), *settings]:
+            with (
+                self.recording("chats", who, setting) as record,
+                self.start(who, setting, SHORT_CONTEXT, slots) as server,
+            ):
+                events.first_token(server)
+                figures = {"together_per_s": events.chats(server, events.CHATS_AT_ONCE, slots)}
+                if who.name == COPPICE:
+                    figures["alone_per_s"] = events.chats(server, events.CHATS_ALONE, 1)
+                record(figures)
+
+
+# In the order in which they run: the shallow times choose the settings of the rest.
+EVENTS = {
+    "shallow": Contest.time_shallow,
+    "start": Contest.time_start,
+    "replay": Contest.play_replay,
+    "chats": Contest.time_chats,
+    "deep": Contest.time_deep,
+}

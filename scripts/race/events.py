@@ -1,107 +1,130 @@
-"""What is measured on a running server. Both servers get the same requests."""
+"""What is measured on a running server. Every server gets the same requests."""
 
 import json
 import random
 import statistics
 import subprocess
 import tempfile
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from servers import RaceError, Server
 
+Figures = dict[str, float]
+
 PROMPT_TOKENS = 512
-REPLY_TOKENS = 48
+REPLY_TOKENS = 32
 ROOM_TOKENS = PROMPT_TOKENS + 64  # what a request adds to its depth, at most
-ORDINARY_IDS = range(200, 260)  # text in any vocabulary, down to one of bytes
+ORDINARY_IDS = range(33, 91)  # ASCII in a byte-level BPE; llama.cpp fails a reply that is not UTF-8
+
+CHAT_TOKENS = 64
+CHATS_AT_ONCE = [
+    "Explain how a bicycle's gears make hills easier.",
+    "Write a short story about a lighthouse keeper.",
+    "Give me a recipe for lentil soup.",
+    "Write a Python function that merges two sorted lists.",
+    "What should I pack for a week of walking in the rain?",
+    "Describe the water cycle to a child.",
+    "Draft an email that asks to move a meeting to Friday.",
+    "Compare trains and planes for a journey of 500 km.",
+]
+CHATS_ALONE = [
+    "Explain why the moon has phases.",
+    "Write a short story about a lost robot.",
+    "How do I plant and look after an apple tree?",
+]
 
 
-@dataclass(frozen=True)
-class Replay:
-    turn_ms: float
-    ms_per_token: float  # whole turns, over the tokens generated
-    output_tokens: int
-    cache_share: float
-    prefill_per_s: float
-    decode_per_s: float
-    tokens_per_round: float
-    memory_mib: float  # after the last turn
-    host_share: float | None  # of the turns' time, outside the backend; only Coppice reports it
-
-    def __str__(self) -> str:
-        return (
-            f"{self.turn_ms:,.0f} ms a turn, {self.output_tokens} tokens generated, "
-            f"{self.cache_share:.1%} cached, {self.prefill_per_s:.1f} and {self.decode_per_s:.1f} "
-            f"tok/s, {self.tokens_per_round:.2f} tokens a round, {self.memory_mib:,.0f} MiB"
-        )
-
-
-@dataclass(frozen=True)
-class Speed:
-    prefill_per_s: float
-    decode_per_s: float
-    memory_mib: float  # after the last prompt
-
-    def __str__(self) -> str:
-        speeds = f"{self.prefill_per_s:.1f} and {self.decode_per_s:.1f} tok/s"
-        return f"{speeds}, {self.memory_mib:,.0f} MiB"
-
-
-def run_bench(coppice: Path, arguments: Sequence[str]) -> Any:  # noqa: ANN401 (JSON)
+def run_bench(coppice: Path, arguments: Sequence[str], seconds: float | None = None) -> Any:  # noqa: ANN401 (JSON)
     with tempfile.NamedTemporaryFile() as results:
         command = [str(coppice), "bench", *arguments, "--json", results.name]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=seconds
+        )
         if done.returncode != 0:
             raise RaceError(f"{' '.join(command)} failed:\n{done.stderr[-1000:].strip()}")
         return json.loads(Path(results.name).read_text())
 
 
-def replay(coppice: Path, server: Server, trace: Path, selection: Sequence[str]) -> Replay:
-    report = run_bench(coppice, ["replay", str(trace), "--url", server.url + "/v1", *selection])
-    if report["decode_tokens_per_s"] is None:
-        raise RaceError("no reply had more than one token, so there is no decode to time")
-    total_ms = report["latency_ms"]["mean"] * report["completed_turns"]
-    device_ms = [turn["device_ms"] for turn in report["turns"]]
-    return Replay(
-        turn_ms=report["latency_ms"]["mean"],
-        ms_per_token=total_ms / report["output_tokens"],
-        output_tokens=report["output_tokens"],
-        cache_share=report["cache_share"],
-        prefill_per_s=report["prefill_tokens_per_s"],
-        decode_per_s=report["decode_tokens_per_s"],
-        tokens_per_round=report["tokens_per_round"],
-        memory_mib=server.memory_mib(),
-        host_share=None if None in device_ms else 1 - sum(device_ms) / total_ms,
-    )
-
-
-def complete(server: Server, prompt: list[int], tokens: int) -> Any:  # noqa: ANN401 (JSON)
+def complete(server: Server, prompt: str | list[int], tokens: int) -> Any:  # noqa: ANN401 (JSON)
     body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
     return server.ask("/v1/completions", body)["timings"]
 
 
-def speed(server: Server, depth: int, repeats: int) -> Speed:
-    """Medians over prompts that share `depth` cached tokens, by the server's own clock."""
-    generator = random.Random(depth)
-    past = generator.choices(ORDINARY_IDS, k=depth)
-    complete(server, past or generator.choices(ORDINARY_IDS, k=PROMPT_TOKENS), 2)  # warms it too
+def first_token(server: Server) -> float:
+    """The milliseconds from the start of its process to a first token of text."""
+    complete(server, CHATS_ALONE[0], 1)
+    return 1000 * (time.monotonic() - server.began)
+
+
+def speed(server: Server, depth: int, repeats: int) -> Figures:
+    """Medians over prompts that share `depth` cached tokens, by the server's own clock. A greater
+    depth goes on from the tokens of a lesser one."""
+    past = random.Random(0).choices(ORDINARY_IDS, k=depth)
+    if past:
+        complete(server, past, 1)
+    generator = random.Random(depth + 1)
     prefill, decode = [], []
-    for _ in range(repeats):
-        prompt = past + generator.choices(ORDINARY_IDS, k=PROMPT_TOKENS)
+    for first in ORDINARY_IDS[:repeats]:
+        prompt = [*past, first, *generator.choices(ORDINARY_IDS, k=PROMPT_TOKENS - 1)]
         timings = complete(server, prompt, REPLY_TOKENS + 1)  # the first comes of the prefill
         if not PROMPT_TOKENS - 8 <= timings["prompt_n"] <= PROMPT_TOKENS + 64:
             raise RaceError(f"{timings['prompt_n']} tokens were prefilled, not {PROMPT_TOKENS}")
         prefill.append(1000 * timings["prompt_n"] / timings["prompt_ms"])
         decode.append(1000 * (timings["predicted_n"] - 1) / timings["predicted_ms"])
-    return Speed(statistics.median(prefill), statistics.median(decode), server.memory_mib())
+    return {"prefill_per_s": statistics.median(prefill), "decode_per_s": statistics.median(decode)}
 
 
-def decode_limit(coppice: Path, options: Sequence[str], depth: int) -> float:
-    """The tokens a second of a decode that moved its bytes as fast as this machine reads memory."""
-    tokens = depth + PROMPT_TOKENS + REPLY_TOKENS // 2
-    shape = ["--prompt-tokens", str(tokens), "--new-tokens", "1", "--rows", "1"]
-    report = run_bench(coppice, ["kernels", *options, *shape, "--only", "decode", "--seconds", "0"])
-    (whole_pass,) = (row for row in report["kernels"] if row["name"] == "all")
-    return float(1e9 * report["read_gb_per_s"] / whole_pass["bytes"])
+def limits(coppice: Path, model: Path, threads: int, depth: int) -> Figures:
+    """The speeds that this machine's arithmetic and memory would allow speed()."""
+    options = ["--model", str(model), "--threads", str(threads), "--speculation", "off"]
+    shape = ["--prompt-tokens", str(depth + PROMPT_TOKENS), "--new-tokens", str(PROMPT_TOKENS - 1)]
+    working_set = min(1000, 1 + 4 * model.stat().st_size // 10**6)
+    timing = ["--seconds", "0", "--working-set", str(working_set)]
+    report = run_bench(coppice, ["limits", *options, *shape, *timing])
+    figures = {
+        "int8_tops": report["int8_tops"],
+        "read_gb_per_s": report["read_gb_per_s"],
+        "prefill_limit": report["prefill_tokens_per_s"],
+        "decode_limit": report["decode_tokens_per_s"],
+    }
+    return {name: value for name, value in figures.items() if value is not None}
+
+
+def chats(server: Server, questions: Sequence[str], at_once: int) -> float:
+    """The tokens generated a second, from the first request to the last reply."""
+
+    def chat(question: str) -> int:
+        messages = [{"role": "user", "content": question}]
+        body = {"messages": messages, "max_tokens": CHAT_TOKENS, "temperature": 0}
+        return int(server.ask("/v1/chat/completions", body)["usage"]["completion_tokens"])
+
+    with ThreadPoolExecutor(at_once) as clients:
+        began = time.monotonic()
+        return sum(clients.map(chat, questions)) / (time.monotonic() - began)
+
+
+def replay(
+    coppice: Path, server: Server, selection: Sequence[str], seconds: float | None
+) -> Figures:
+    """Raises subprocess.TimeoutExpired after `seconds`."""
+    report = run_bench(coppice, ["replay", *selection, "--url", server.url + "/v1"], seconds)
+    if report["decode_tokens_per_s"] is None:
+        raise RaceError("no reply had more than one token, so there is no decode to time")
+    figures = {
+        "turn_ms": report["latency_ms"]["mean"],
+        "turns": report["completed_turns"],
+        "output_tokens": report["output_tokens"],
+        "cache_share": report["cache_share"],
+        "prefill_per_s": report["prefill_tokens_per_s"],
+        "decode_per_s": report["decode_tokens_per_s"],
+        "tokens_per_round": report["tokens_per_round"],
+        "memory_mib": server.memory_mib(),
+    }
+    device_ms = [turn["device_ms"] for turn in report["turns"]]
+    if None not in device_ms:  # only Coppice reports it
+        figures["host_share"] = 1 - statistics.mean(device_ms) / figures["turn_ms"]
+    return figures

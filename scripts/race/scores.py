@@ -1,50 +1,58 @@
-"""The race's table: Coppice against llama.cpp's best run, for each figure on its own."""
+"""The race's tables: Coppice against the best run of any peer, for each figure on its own."""
 
 from collections.abc import Iterator
-from operator import attrgetter
 from pathlib import Path
 
-from contest import COPPICE, LLAMA, PassRun, ReplayRun, Results
+from contenders import COPPICE
+from results import Results, Run
 
 # The label, the figure's name, and whether less is better.
-PASS_FIGURES = [
+COMPARED = [
+    ("first token, ms", "first_token_ms", True),
+    ("mean turn, ms", "turn_ms", True),
     ("prefill, tok/s", "prefill_per_s", False),
     ("decode, tok/s", "decode_per_s", False),
     ("memory (PSS), MiB", "memory_mib", True),
-]
-REPLAY_FIGURES = [
-    ("mean turn, ms", "turn_ms", True),
-    ("ms a generated token", "ms_per_token", True),
-    *PASS_FIGURES,
+    ("8 at once, tok/s", "together_per_s", False),
 ]
 
 
-def compare(runs: list[ReplayRun] | list[PassRun], name: str, less_is_better: bool) -> str:
-    figure = attrgetter(f"figures.{name}")
-    (ours,) = (figure(run) for run in runs if run.server == COPPICE)
-    peers = [(figure(run), run.setting) for run in runs if run.server == LLAMA]
-    theirs, setting = (min if less_is_better else max)(peers)
-    ratio = theirs / ours if less_is_better else ours / theirs
-    return f"{ours:,.1f} | {theirs:,.1f} | {ratio:.2f} | {setting}"
+def remark(name: str, ours: Run, theirs: Run | None) -> str:
+    """What else the figure of that name should be held against."""
+    own = ours.figures
+    if name == "prefill_per_s" and "prefill_limit" in own:
+        return f"{own[name] / own['prefill_limit']:.0%} of {own['int8_tops']:.2f} TOPS"
+    if name == "decode_per_s" and "decode_limit" in own:
+        return f"{own[name] / own['decode_limit']:.0%} of {own['read_gb_per_s']:.1f} GB/s"
+    if name == "together_per_s":
+        return f"{own[name] / own['alone_per_s']:.2f} times one at a time"
+    if name == "turn_ms" and theirs:
+        tokens = own["output_tokens"], theirs.figures["output_tokens"]
+        return "{:.0f} and {:.0f} tokens generated".format(*tokens)
+    return ""
 
 
-def rows(results: Results) -> Iterator[str]:
-    for is_whole, title in ((True, "whole"), (False, "part")):
-        replays = [run for run in results.replays if run.is_whole == is_whole]
-        for label, name, less_is_better in REPLAY_FIGURES if replays else ():
-            yield f"{title}: {label} | {compare(replays, name, less_is_better)}"
-        for replay in replays:
-            if replay.figures.host_share is not None:
-                yield f"{title}: outside the backend | {replay.figures.host_share:.2%} | | |"
-    for ours in (run for run in results.passes if run.server == COPPICE):
-        title = f"{Path(ours.model).name} at depth {ours.depth}"
-        passes = [r for r in results.passes if (r.model, r.depth) == (ours.model, ours.depth)]
-        for label, name, less_is_better in PASS_FIGURES:
-            yield f"{title}: {label} | {compare(passes, name, less_is_better)}"
-        yield f"{title}: decode, of memory bandwidth | {ours.bandwidth_share:.0%} | | |"
+def rows(results: Results, ours: Run) -> Iterator[list[str]]:
+    peers = results.of_peers(ours.model, ours.event)
+    if ours.event == "replay":  # all its figures are of one run, since slower ones were stopped
+        peers = sorted(peers, key=lambda run: run.figures["turn_ms"])[:1]
+    for label, name, less_is_better in COMPARED:
+        if name not in ours.figures:
+            continue
+        ranked = sorted(peers, key=lambda run: run.figures[name], reverse=not less_is_better)
+        own, best, cells = ours.figures[name], ranked[0] if ranked else None, ["", "", ""]
+        if best:
+            theirs = best.figures[name]
+            ratio = theirs / own if less_is_better else own / theirs
+            cells = [f"{theirs:,.1f}", f"{ratio:.2f}", f"{best.server} {best.setting}".strip()]
+        yield [f"{ours.event}: {label}", f"{own:,.1f}", *cells, remark(name, ours, best)]
 
 
 def print_scores(results: Results) -> None:
-    print(f"\n| | {COPPICE} | {LLAMA} | times better | its best setting |\n|---|---|---|---|---|")
-    for row in rows(results):
-        print(f"| {row} |")
+    our_runs = [run for run in results.runs if run.server == COPPICE and run.figures]
+    for model in dict.fromkeys(run.model for run in our_runs):
+        print(f"\n| {Path(model).name} | {COPPICE} | best peer | times better | which | |")
+        print("|---|---|---|---|---|---|")
+        for ours in (run for run in our_runs if run.model == model):
+            for row in rows(results, ours):
+                print(f"| {' | '.join(row)} |")

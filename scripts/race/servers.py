@@ -10,11 +10,13 @@ import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
-START_SECONDS = 1800  # a download and a conversion may come first
+START_SECONDS = 600
 STOP_SECONDS = 30
+POLL_SECONDS = 0.01
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -26,6 +28,7 @@ class RaceError(Exception):
 class Server:
     url: str
     pid: int
+    began: float  # by time.monotonic()
 
     def ask(self, route: str, body: dict[str, Any] | None = None) -> Any:  # noqa: ANN401 (JSON)
         data = json.dumps(body).encode() if body else None
@@ -37,7 +40,7 @@ class Server:
                 return json.load(reply)
         except urllib.error.HTTPError as error:
             raise RaceError(f"{route} gave {error.code}: {error.read()!r}") from None
-        except OSError as error:
+        except (OSError, HTTPException) as error:
             raise RaceError(f"{route} failed: {error}") from None
 
     def context(self) -> int:
@@ -74,19 +77,22 @@ def free_port() -> int:
 
 @contextmanager
 def serving(command: Sequence[str]) -> Iterator[Server]:
-    """Both servers take --port, and answer /health once they have loaded their model."""
+    """Every server takes --port, and answers /health once it has loaded its model. It runs in a
+    folder of its own, since some leave a log there."""
     port = free_port()
-    with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log)
+    with tempfile.TemporaryFile() as log, tempfile.TemporaryDirectory() as folder:
+        began = time.monotonic()
+        process = subprocess.Popen(
+            [*command, "--port", str(port)], stdout=log, stderr=log, cwd=folder
+        )
         try:
-            server = Server(f"http://127.0.0.1:{port}", process.pid)
-            deadline = time.monotonic() + START_SECONDS
+            server = Server(f"http://127.0.0.1:{port}", process.pid, began)
             while not server.is_ready():
-                if process.poll() is not None or time.monotonic() > deadline:
+                if process.poll() is not None or time.monotonic() > began + START_SECONDS:
                     log.seek(0)
                     last_words = log.read()[-1000:].decode(errors="replace").strip()
                     raise RaceError(f"{' '.join(command)} did not start:\n{last_words}")
-                time.sleep(0.1)
+                time.sleep(POLL_SECONDS)
             yield server
         finally:
             process.terminate()

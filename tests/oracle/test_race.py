@@ -16,7 +16,10 @@ RACE = Path(__file__).resolve().parents[2] / "scripts/race"
 @pytest.fixture
 def model(tmp_path):
     config = small_models.config_of("qwen3") | {"max_position_embeddings": 1024}
-    keys, tensors = small_gguf.contents_of(config, small_models.tensors_of(config))
+    tensors = small_models.tensors_of(config)
+    head = tensors.get("lm_head.weight", tensors["model.embed_tokens.weight"])
+    head[127:] /= 64  # llama.cpp fails a reply that is not UTF-8
+    keys, tensors = small_gguf.contents_of(config, tensors)
     return small_gguf.save(tmp_path / "model.gguf", keys, tensors)
 
 
@@ -32,44 +35,72 @@ def trace(tmp_path):
     return path
 
 
-def race(build, llama_server, *arguments):
-    command = [sys.executable, RACE, "--coppice", build / "bin/coppice", "--threads", "1"]
-    command += ["--llama-server", llama_server, *arguments]
-    return subprocess.run(command, capture_output=True, text=True)
+SETTINGS = """
+[one]
+options = "-m {model} -c {context} -t {threads} -np {slots} --jinja"
+plain = ["", "-fa off"]
+head = ["--no-such-option"] # which the model, having no head, never meets
+
+[broken]
+options = "--no-such-option"
+"""
+
+
+@pytest.fixture
+def race(build, tmp_path):
+    def run(*arguments):
+        (tmp_path / "peers.toml").write_text(SETTINGS)
+        command = [sys.executable, RACE, "--coppice", build / "bin/coppice", "--threads", "1"]
+        command += ["--settings", tmp_path / "peers.toml", "--json", tmp_path / "json"]
+        return subprocess.run([*command, *arguments], capture_output=True, text=True)
+
+    return run
+
+
+def table_of(result):
+    rows = [line.split("|")[1:-1] for line in result.stdout.splitlines() if line.startswith("| ")]
+    return {row[0].strip(): [cell.strip() for cell in row[1:]] for row in rows}
 
 
 @pytest.mark.llama_cpp
-def test_coppice_is_compared_with_the_peers_best_run(build, llama_cpp, model, trace, tmp_path):
-    flags = ["--pair", model, model, "--trace", trace, "--whole", "a", "--part", "b"]
-    flags += ["--turns", "1", "--max-tokens", "8", "--repeats", "1", "--json", tmp_path / "json"]
-    result = race(build, llama_cpp.programs / "llama-server", *flags)
-    assert result.returncode == 0, result.stderr
-    rows = [line.split("|")[1:-1] for line in result.stdout.splitlines() if line.startswith("| ")]
-    table = {row[0].strip(): [cell.strip() for cell in row[1:]] for row in rows}
-    runs = json.loads((tmp_path / "json").read_text())
+def test_coppice_is_compared_with_the_best_run(race, llama_cpp, model, trace, tmp_path):
+    flags = ["--peer", f"one={llama_cpp.programs}/llama-server", "--trace", trace]
+    flags += ["--conversations", "b", "--turns", "1", "--max-tokens", "8", "--repeats", "1"]
+    result = race(model, *flags)
+    assert result.returncode == 0, result.stdout + result.stderr
+    table, runs = table_of(result), json.loads((tmp_path / "json").read_text())
 
-    ours, *trials = [run for run in runs["replays"] if not run["is_whole"]]
-    assert [run["setting"] for run in trials[:2]] == ["", "-fa off"]
-    assert "draft-mtp --spec-draft-n-max 3: left out" in result.stdout  # the model has no head
-    best = min(trials, key=lambda run: run["figures"]["turn_ms"])
-    ratio = best["figures"]["turn_ms"] / ours["figures"]["turn_ms"]
-    assert table["part: mean turn, ms"][2:] == [f"{ratio:.2f}", best["setting"]]
-    assert best["setting"] in [run["setting"] for run in runs["replays"][len(trials) + 2 :]]
-    assert 0 < ours["figures"]["host_share"] < 1 < ours["figures"]["memory_mib"]
+    for event, label, name, is_time in [
+        ("start", "first token, ms", "first_token_ms", True),
+        ("depth 0", "prefill, tok/s", "prefill_per_s", False),
+        ("depth 448", "decode, tok/s", "decode_per_s", False),  # all that fits
+        ("replay", "mean turn, ms", "turn_ms", True),
+        ("chats", "8 at once, tok/s", "together_per_s", False),
+    ]:
+        ours, *peers = [run for run in runs if run["event"] == event]
+        assert len(peers) == (1 if event == "replay" else 2)
+        best = (min if is_time else max)(peers, key=lambda run: run["figures"][name])
+        own, theirs = ours["figures"][name], best["figures"][name]
+        ratio = theirs / own if is_time else own / theirs
+        assert table[f"{event}: {label}"][2:4] == [f"{ratio:.2f}", f"one {best['setting']}".strip()]
 
-    ours, *peers = [run["figures"] for run in runs["passes"] if run["depth"] == 1024 - 576]
-    ratio = ours["decode_per_s"] / max(peer["decode_per_s"] for peer in peers)
-    assert table["model.gguf at depth 448: decode, tok/s"][2] == f"{ratio:.2f}"
-
-
-def test_a_server_that_fails_is_named_with_its_last_words(build, model, tmp_path):
-    (tmp_path / "empty").mkdir()
-    result = race(build, sys.executable, "--pair", tmp_path / "empty", model)
-    assert result.returncode == 1
-    assert "did not start" in result.stderr and "empty lacks config.json" in result.stderr
+    own = runs[0]["figures"]
+    share = own["decode_per_s"] / own["decode_limit"]
+    assert table["depth 0: decode, tok/s"][4].startswith(f"{share:.0%} of ")
 
 
-def test_a_missing_file_is_refused_before_anything_runs(build, model, tmp_path):
-    result = race(build, sys.executable, "--pair", model, tmp_path / "no.gguf")
-    assert (result.returncode, result.stdout) == (2, "")
-    assert "no.gguf is not a file" in result.stderr
+def test_the_race_goes_on_past_a_peer_that_fails(race, model):
+    result = race(model, "--peer", f"broken={sys.executable}", "--only=start", "--repeats=1")
+    assert result.returncode == 1 and "1 of 2 runs failed" in result.stderr
+    assert "did not start" in result.stdout and "unknown option --no-such-option" in result.stdout
+    assert table_of(result)["start: first token, ms"][1:4] == ["", "", ""]
+
+
+@pytest.mark.parametrize(
+    ("peer", "file", "status", "message"),
+    [("one", "no.gguf", 2, "no.gguf does not exist"), ("two", "model.gguf", 1, "only one, broken")],
+)
+def test_a_mistake_is_refused_before_anything_runs(race, model, peer, file, status, message):
+    result = race(model.with_name(file), "--peer", f"{peer}={sys.executable}")
+    assert (result.returncode, result.stdout) == (status, "")
+    assert message in result.stderr
