@@ -9,7 +9,9 @@
 typedef struct {
     Service *service;
     Decoder *decoder;
-    Lexicon *lexicon; /* NULL until the gateway sends the vocabulary */
+    VocabularyInfo vocabulary;
+    Buffer table;     /* its tokens, from when the gateway sends them until there is a lexicon */
+    Lexicon *lexicon; /* NULL until a job needs it, since sorting the tokens would delay a start */
     uint64_t table_digest;
     TAILQ_HEAD(, Stream) waiting;
     bool is_held; /* streams come and go, but there are no rounds */
@@ -82,17 +84,25 @@ static bool abandon(void *state, uint32_t keep) {
     return is_clear;
 }
 
+static Lexicon *lexicon_of(Decode *decode) {
+    if (!decode->lexicon)
+        decode->lexicon = lexicon_new(decode->table.data, decode->table.length,
+                                      decode->vocabulary.count, decode->vocabulary.call_format);
+    buffer_free(&decode->table);
+    return decode->lexicon;
+}
+
 static void add_job(Decode *decode, const Message *message) {
     const DecodeJob *job = &message->envelope->decode_job;
     size_t id_bytes = message->payload_bytes - job->constraint_bytes;
-    REQUIRE(id_bytes <= message->payload_bytes && (decode->lexicon || !job->constraint_bytes));
+    REQUIRE(id_bytes <= message->payload_bytes);
     Stream *stream = stream_new(message->envelope->request, job, message->payload,
                                 (int)(id_bytes / sizeof(int32_t)));
     if (job->constraint_bytes) {
         Error error;
         Constraint *constraint =
             constraint_new((const char *)message->payload + id_bytes, job->constraint_bytes,
-                           decode->lexicon, job->stop_tokens, job->stop_tokens_count, &error);
+                           lexicon_of(decode), job->stop_tokens, job->stop_tokens_count, &error);
         if (!constraint) {
             bus_send_failure(decode->service->gateway, 0, stream->request, true, &error);
             stream_free(stream);
@@ -107,10 +117,9 @@ static void add_job(Decode *decode, const Message *message) {
 static void take_vocabulary(Decode *decode, const Message *message) {
     uint64_t digest = XXH3_64bits_withSeed(message->payload, message->payload_bytes,
                                            message->envelope->vocabulary.call_format);
-    if (!decode->lexicon) {
-        decode->lexicon = lexicon_new(message->payload, message->payload_bytes,
-                                      message->envelope->vocabulary.count,
-                                      message->envelope->vocabulary.call_format);
+    if (!decode->vocabulary.count) {
+        decode->vocabulary = message->envelope->vocabulary;
+        buffer_add(&decode->table, message->payload, message->payload_bytes);
         decode->table_digest = digest;
     } else if (digest != decode->table_digest) {
         service_start_again(decode->service, "the new gateway has other tokens than the last");
@@ -246,6 +255,7 @@ static void stop(void *state) {
     for (int i = 0; i < decode->decoder->count; i++)
         stream_free(decode->decoder->streams[i]);
     decoder_free(decode->decoder);
+    buffer_free(&decode->table);
     if (decode->lexicon)
         lexicon_free(decode->lexicon);
     free(decode);

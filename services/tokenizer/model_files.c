@@ -48,6 +48,7 @@ typedef struct {
     const GgufMetadata *metadata;
     json_object *values;                          /* the metadata's */
     json_object *tokenizer, *config, *generation; /* the files being made */
+    BpeLists *lists;
     Error *error;
 } GgufText;
 
@@ -58,6 +59,12 @@ static const char *json_word(bool flag) {
 static json_object *new_string(const GgufText *reader, const char *bytes, size_t length) {
     Text text = text_repaired(reader->arena, bytes, length, ORIGIN_TRUSTED);
     return json_object_new_string_len(text.bytes, (int)text.length);
+}
+
+/* It outlasts the metadata. */
+static Text new_text(const GgufText *reader, const char *bytes, size_t length) {
+    return text_repaired(reader->arena, arena_copy(reader->arena, bytes, length), length,
+                         ORIGIN_TRUSTED);
 }
 
 /* Tokens */
@@ -106,11 +113,13 @@ static void note_added(const GgufText *reader, json_object *token, int64_t id) {
 }
 
 /* Unused tokens only pad the list to the embeddings' rows. Left out, they are never sampled. */
-static bool read_tokens(const GgufText *reader, json_object *vocab) {
+static bool read_tokens(const GgufText *reader) {
     GgufArray tokens, types = gguf_array(reader->metadata, KEY("token_type"));
     if (!open_array(reader, KEY("tokens"), &tokens))
         return false;
     json_object *added = json_put_array(reader->tokenizer, "added_tokens");
+    BpeLists *lists = reader->lists;
+    lists->spellings = arena_zeroed(reader->arena, tokens.count, sizeof(Text));
     const char *bytes;
     size_t length;
     for (int64_t id = 0, type; gguf_next_text(&tokens, &bytes, &length); id++) {
@@ -127,23 +136,23 @@ static bool read_tokens(const GgufText *reader, json_object *vocab) {
             json_append(added, token);
             note_added(reader, token, id);
         } else if (type != TOKEN_UNUSED && !memchr(bytes, '\0', length)) {
-            Text spelling = text_repaired(reader->arena, bytes, length, ORIGIN_TRUSTED);
-            json_object_object_add(vocab, text_terminated(reader->arena, spelling),
-                                   json_object_new_int64(id));
+            lists->spellings[id] = new_text(reader, bytes, length);
+            lists->count = (int32_t)id + 1;
         }
     }
-    return json_member_count(vocab) ||
-           error_set(reader->error, "key %s: it holds no tokens", KEY("tokens"));
+    return lists->count || error_set(reader->error, "key %s: it holds no tokens", KEY("tokens"));
 }
 
-static bool read_merges(const GgufText *reader, json_object *list) {
+static bool read_merges(const GgufText *reader) {
     GgufArray merges;
     if (!open_array(reader, KEY("merges"), &merges))
         return false;
+    BpeLists *lists = reader->lists;
+    lists->merges = arena_zeroed(reader->arena, merges.count, sizeof(Text));
     const char *bytes;
     for (size_t length; gguf_next_text(&merges, &bytes, &length);)
-        json_object_array_add(list, new_string(reader, bytes, length));
-    return json_count(list) ||
+        lists->merges[lists->merge_count++] = new_text(reader, bytes, length);
+    return lists->merge_count ||
            error_set(reader->error, "key %s: it holds no merges", KEY("merges"));
 }
 
@@ -192,14 +201,12 @@ static bool describe_tokenizer(const GgufText *reader, const PreTokenizer *pre) 
                          "{'model': {'ignore_merges': %s, 'byte_fallback': %s}, 'post_processor': "
                          "{'type': 'TemplateProcessing', 'single': [], 'special_tokens': {}}}",
                          json_word(pre->ignore_merges), json_word(pre->byte_fallback)));
-    json_object *model = json_member(file, "model"),
-                *processor = json_member(file, "post_processor");
+    json_object *processor = json_member(file, "post_processor");
     if (!add_framing(reader, processor, KEY("add_bos_token"), pre->adds_bos, KEY("bos_token_id")))
         return false;
     json_append(json_member(processor, "single"), arena_json(reader->arena, "{'Sequence': null}"));
     return add_framing(reader, processor, KEY("add_eos_token"), false, KEY("eos_token_id")) &&
-           read_tokens(reader, json_put_object(model, "vocab")) &&
-           read_merges(reader, json_put_array(model, "merges"));
+           read_tokens(reader) && read_merges(reader);
 }
 
 /* Settings */
@@ -236,8 +243,9 @@ static bool add_template(const GgufText *reader, json_object *list, const char *
     return true;
 }
 
-/* The JSON files that a folder would have in place of that GGUF file, as an object by name. */
-static json_object *gguf_restate(Arena *arena, const char *path, Error *error) {
+/* The JSON files that a folder would have in place of that GGUF file, as an object by name.
+ * The tokens and merges go in `lists` instead. */
+static json_object *gguf_restate(Arena *arena, const char *path, BpeLists *lists, Error *error) {
     AUTO(gguf_free) GgufMetadata metadata = {0};
     if (!gguf_read_metadata(path, &metadata, error))
         return NULL;
@@ -248,6 +256,7 @@ static json_object *gguf_restate(Arena *arena, const char *path, Error *error) {
                        json_put_object(files, "tokenizer.json"),
                        json_put_object(files, "tokenizer_config.json"),
                        json_put_object(files, "generation_config.json"),
+                       lists,
                        error};
     json_object *templates = json_put_array(reader.config, "chat_template");
     describe_generation(&reader);
@@ -302,7 +311,8 @@ static void take_members(json_object *object, json_object *from, const char *con
 
 bool model_open(ModelFiles *model, Arena *arena, const char *path, Error *error) {
     *model = (ModelFiles){.arena = arena, .path = path};
-    if ((!file_is_folder(path) && !(model->restated = gguf_restate(arena, path, error))) ||
+    model->lists = file_is_folder(path) ? NULL : arena_zeroed(arena, 1, sizeof(BpeLists));
+    if ((model->lists && !(model->restated = gguf_restate(arena, path, model->lists, error))) ||
         !(model->tokenizer = model_read_file(model, "tokenizer.json", error)) ||
         !read_config(model, "tokenizer_config.json", &model->config, error))
         return false;

@@ -8,6 +8,7 @@ typedef struct {
     Arena *arena;           /* has all that is read */
     const char *path;       /* a folder, or a GGUF file */
     json_object *restated;  /* for the second, from gguf_restate() */
+    BpeLists *lists;        /* likewise */
     json_object *tokenizer; /* tokenizer.json */
     json_object
         *config; /* tokenizer_config.json, with special_tokens_map.json and added_tokens.json */

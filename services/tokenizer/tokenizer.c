@@ -79,8 +79,8 @@ static bool load_own_template(Tokenizer *tokenizer, const char *path, Error *err
 
 static bool load_encoder(Tokenizer *tokenizer, const char *path, ModelFiles *model, Error *error) {
     return model_open(model, &tokenizer->request, path, error) &&
-           (encoder_load(&tokenizer->encoder, &tokenizer->model, model->tokenizer, model->config,
-                         error) ||
+           (encoder_load(&tokenizer->encoder, &tokenizer->model, model->tokenizer, model->lists,
+                         model->config, error) ||
             error_wrap(error, "%s", model_path(model, "tokenizer.json")));
 }
 

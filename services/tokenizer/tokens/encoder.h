@@ -35,8 +35,8 @@ typedef struct {
 /* `file` is tokenizer.json and `config` tokenizer_config.json. Keeps nothing of either. What is not
  * supported is refused by name, and the file's `truncation` and `padding` are not read. Free it
  * after a failure too, and before the arena. */
-bool encoder_load(Encoder *encoder, Arena *arena, json_object *file, json_object *config,
-                  Error *error);
+bool encoder_load(Encoder *encoder, Arena *arena, json_object *file, const BpeLists *lists,
+                  json_object *config, Error *error);
 void encoder_free(Encoder *encoder);
 
 /* Appends the text's ids, but may stop anywhere once `out` has more than `most`. A control token

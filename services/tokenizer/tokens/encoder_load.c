@@ -205,12 +205,12 @@ static bool load_post_processor(const Loader *loader, json_object *step, const c
     return frames_add(&loader->encoder->frames, &loader->encoder->vocabulary, step, loader->error);
 }
 
-bool encoder_load(Encoder *encoder, Arena *arena, json_object *file, json_object *config,
-                  Error *error) {
+bool encoder_load(Encoder *encoder, Arena *arena, json_object *file, const BpeLists *lists,
+                  json_object *config, Error *error) {
     *encoder = (Encoder){.words = memo_new(WORD_MEMO_BYTES), .segments = memo_new(MEMO_BYTES)};
     const Loader loader = {encoder, arena, error};
     const Vocab *vocabulary = &encoder->vocabulary;
-    bool ok = vocabulary_load(&encoder->vocabulary, arena, file, config, error) &&
+    bool ok = vocabulary_load(&encoder->vocabulary, arena, file, lists, config, error) &&
               (vocabulary->kind == VOCAB_BPE ? load_bpe : load_pieces)(&loader, file);
     for (size_t i = 0; ok && i < vocabulary->added_count; i++)
         ok = index_added(&loader, vocabulary->added[i]);

@@ -292,16 +292,15 @@ static int32_t *empty_slots(const Vocab *vocabulary, Arena *arena) {
 }
 
 typedef struct {
-    const char *spelling; /* in model.vocab */
+    Text spelling; /* in model.vocab; NULL bytes for none */
     AddedToken *added;
 } TokenSource;
 
 /* Control tokens stay out of the index, and so out of the merges: BPE never yields one. */
-static void store_tokens(Vocab *vocabulary, Arena *arena, json_object *vocab) {
+static void store_tokens(Vocab *vocabulary, Arena *arena, const Text *spellings, int32_t count) {
     AUTO_FREE TokenSource *sources = xcalloc((size_t)vocabulary->count, sizeof *sources);
-    json_object_object_foreach(vocab, spelling, number) {
-        sources[id_of(number)].spelling = spelling;
-    }
+    for (int32_t id = 0; id < count; id++)
+        sources[id].spelling = spellings[id];
     for (size_t i = 0; i < vocabulary->added_count; i++)
         sources[vocabulary->added[i].id].added = &vocabulary->added[i];
 
@@ -309,18 +308,19 @@ static void store_tokens(Vocab *vocabulary, Arena *arena, json_object *vocab) {
     vocabulary->offsets = arena_zeroed(arena, (size_t)vocabulary->count + 1, sizeof(uint32_t));
     for (int32_t id = 0; id < vocabulary->count; id++) {
         TokenSource *source = &sources[id];
-        Text literal = source->added ? source->added->content
-                                     : text_of(source->spelling ? source->spelling : "");
+        Text literal = source->added            ? source->added->content
+                       : source->spelling.bytes ? source->spelling
+                                                : text_of("");
         int byte = fallback_byte(vocabulary, literal);
         bool is_literal = source->added && (source->added->control || !vocabulary->byte_fallback);
         if (byte >= 0 && !source->added) {
             buffer_add_byte(&bytes, (char)byte);
             vocabulary->byte_tokens[byte] = id;
-            source->spelling = NULL;
+            source->spelling.bytes = NULL;
         } else if (is_literal || !add_spelled_bytes(vocabulary, &bytes, literal)) {
             buffer_add(&bytes, literal.bytes, literal.length);
             if (!is_literal || source->added->control)
-                source->spelling = NULL;
+                source->spelling.bytes = NULL;
         }
         vocabulary->offsets[id + 1] = (uint32_t)bytes.length;
     }
@@ -329,7 +329,7 @@ static void store_tokens(Vocab *vocabulary, Arena *arena, json_object *vocab) {
 
     vocabulary->token_slots = empty_slots(vocabulary, arena);
     for (int32_t id = 0; id < vocabulary->count; id++)
-        if (sources[id].spelling)
+        if (sources[id].spelling.bytes)
             *token_slot(vocabulary, vocabulary_token(vocabulary, id)) = id;
 }
 
@@ -376,9 +376,17 @@ static bool store_decoded(Vocab *vocabulary, Arena *arena, json_object *vocab, j
     return true;
 }
 
+/* In one form or the other. */
+typedef struct {
+    json_object *json;
+    const Text *texts;
+    int32_t count;
+} MergeList;
+
 /* A merge is "left right" or ["left", "right"]. */
-static bool merge_halves(json_object *merge, Text *left, Text *right) {
-    Text whole = text_of_json(merge);
+static bool merge_halves(const MergeList *list, int32_t rank, Text *left, Text *right) {
+    json_object *merge = json_item(list->json, (size_t)rank);
+    Text whole = list->texts ? list->texts[rank] : text_of_json(merge);
     size_t space = text_until(whole, " ", 0);
     bool is_pair = json_count(merge) == 2;
     *left = is_pair ? text_of_json(json_item(merge, 0)) : text_slice(whole, 0, space);
@@ -387,10 +395,10 @@ static bool merge_halves(json_object *merge, Text *left, Text *right) {
     return left->length && right->length;
 }
 
-static bool load_merge(Vocab *vocabulary, json_object *entry, int32_t rank, Buffer *joined) {
+static bool load_merge(Vocab *vocabulary, const MergeList *list, int32_t rank, Buffer *joined) {
     Text left, right;
     buffer_truncate(joined, 0);
-    if (!merge_halves(entry, &left, &right) || !add_spelled_bytes(vocabulary, joined, left))
+    if (!merge_halves(list, rank, &left, &right) || !add_spelled_bytes(vocabulary, joined, left))
         return false;
     size_t middle = joined->length;
     if (!add_spelled_bytes(vocabulary, joined, right))
@@ -406,26 +414,27 @@ static bool load_merge(Vocab *vocabulary, json_object *entry, int32_t rank, Buff
     return true;
 }
 
-static bool load_merges(Vocab *vocabulary, Arena *arena, json_object *merges, Error *error) {
-    vocabulary->merges = arena_zeroed(arena, json_count(merges), sizeof(Merge));
+static bool load_merges(Vocab *vocabulary, Arena *arena, const MergeList *list, Error *error) {
+    vocabulary->merges = arena_zeroed(arena, (size_t)list->count, sizeof(Merge));
     vocabulary->merge_slots = empty_slots(vocabulary, arena);
     AUTO(buffer_free) Buffer joined = {0};
-    for (int32_t rank = 0; (size_t)rank < json_count(merges); rank++)
-        if (!load_merge(vocabulary, json_item(merges, (size_t)rank), rank, &joined))
+    for (int32_t rank = 0; rank < list->count; rank++)
+        if (!load_merge(vocabulary, list, rank, &joined))
             return error_set(error, "merge %d does not join two tokens into a third", rank);
     return true;
 }
 
-bool vocabulary_load(Vocab *vocabulary, Arena *arena, json_object *file, json_object *config,
-                     Error *error) {
+bool vocabulary_load(Vocab *vocabulary, Arena *arena, json_object *file, const BpeLists *lists,
+                     json_object *config, Error *error) {
     json_object *model = json_member(file, "model");
     json_object *vocab = json_member(model, "vocab"), *merges = json_member(model, "merges");
     *vocabulary = (Vocab){.ignore_merges = json_flag(model, "ignore_merges", false),
                           .byte_fallback = json_flag(model, "byte_fallback", false)};
     memset(vocabulary->byte_tokens, 0xFF, sizeof vocabulary->byte_tokens);
-    if (!read_kind(model, &vocabulary->kind, error) || !check_model(model, vocabulary->kind, error))
+    if (!lists && (!read_kind(model, &vocabulary->kind, error) ||
+                   !check_model(model, vocabulary->kind, error)))
         return false;
-    vocabulary->count = (int32_t)json_count(vocab);
+    vocabulary->count = lists ? lists->count : (int32_t)json_count(vocab);
     if (json_member_count(vocab)) {
         json_object_object_foreach(vocab, spelling, id) {
             if (!count_id(vocabulary, id_of(id), text_of(spelling), error))
@@ -436,9 +445,14 @@ bool vocabulary_load(Vocab *vocabulary, Arena *arena, json_object *file, json_ob
         return false;
     if (vocabulary->kind != VOCAB_BPE)
         return store_decoded(vocabulary, arena, vocab, json_member(file, "decoder"), error);
-    while (vocabulary->slot_mask < 2 * MAX(json_member_count(vocab), json_count(merges)))
+    MergeList list = lists ? (MergeList){NULL, lists->merges, lists->merge_count}
+                           : (MergeList){merges, NULL, (int32_t)json_count(merges)};
+    size_t tokens = lists ? (size_t)lists->count : json_member_count(vocab);
+    while (vocabulary->slot_mask < 2 * MAX(tokens, (size_t)list.count))
         vocabulary->slot_mask = 2 * vocabulary->slot_mask + 1;
-    store_tokens(vocabulary, arena, vocab);
+    AUTO_FREE Text *spellings = lists ? NULL : vocabulary_spellings(vocabulary, vocab);
+    store_tokens(vocabulary, arena, spellings ?: lists->spellings,
+                 lists ? lists->count : vocabulary->count);
 
     for (int byte = 0; byte < 256; byte++) {
         Text single = text_from(&(char){(char)byte}, 1, ORIGIN_TRUSTED);
@@ -451,7 +465,7 @@ bool vocabulary_load(Vocab *vocabulary, Arena *arena, json_object *file, json_ob
             return error_set(error, "model.unk_token is not supported, and byte 0x%02X needs it",
                              (unsigned)byte);
     }
-    return load_merges(vocabulary, arena, merges, error);
+    return load_merges(vocabulary, arena, &list, error);
 }
 
 /* Finding added tokens in a text */

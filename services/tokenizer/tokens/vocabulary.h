@@ -50,9 +50,17 @@ typedef struct {
 /* Older checkpoints list added tokens in this file. A config holds its object under this key. */
 #define ADDED_TOKENS_FILE "added_tokens.json"
 
-/* `file` is tokenizer.json and `config` tokenizer_config.json. Keeps nothing of either. */
-bool vocabulary_load(Vocab *vocabulary, Arena *arena, json_object *file, json_object *config,
-                     Error *error);
+/* A BPE's tokens and merges as GGUF lists them. As JSON they would take most of a start. */
+typedef struct {
+    Text *spellings; /* by id; NULL bytes for none */
+    Text *merges;    /* each "left right" */
+    int32_t count, merge_count;
+} BpeLists;
+
+/* `file` is tokenizer.json and `config` tokenizer_config.json. `lists` is NULL, or stands for the
+ * file's model.vocab and model.merges. Keeps nothing of them. */
+bool vocabulary_load(Vocab *vocabulary, Arena *arena, json_object *file, const BpeLists *lists,
+                     json_object *config, Error *error);
 
 Text vocabulary_token(const Vocab *vocabulary, int32_t id);
 
