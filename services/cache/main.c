@@ -14,6 +14,7 @@
 #include "model/load.h"
 #include "model/tower_files.h"
 #include "sharing.h"
+#include "weight_cache.h"
 
 typedef struct {
     Service *service;
@@ -22,7 +23,8 @@ typedef struct {
     Budget budget;
     LeaseManager *leases;
     ImageIds *images;
-    Tier *tier; /* or NULL */
+    Tier *tier;           /* or NULL */
+    WeightCache *weights; /* likewise */
 } Cache;
 
 /* Messages */
@@ -174,7 +176,7 @@ static void log_model(const Cache *cache, const Checkpoint *checkpoint) {
              cache->budget.context, cache->budget.slots, gib[POOL_SLOTS]);
 }
 
-static bool fill_pools(Cache *cache, Checkpoint *checkpoint, Error *error) {
+static bool fill_pools(Cache *cache, Checkpoint *checkpoint, const char *source, Error *error) {
     const Options *options = &cache->service->options;
     Model *model = &cache->model;
     Backend *backend = model->backend;
@@ -190,10 +192,16 @@ static bool fill_pools(Cache *cache, Checkpoint *checkpoint, Error *error) {
         model->plan.longest_input = cache->budget.context;
     log_model(cache, checkpoint);
     double start = clock_ms();
+    cache->weights = weight_cache_open(model, checkpoint, source, options);
+    if (weight_cache_restore(cache->weights)) {
+        log_info("loaded in %.1f s, from the weight cache", (clock_ms() - start) / 1000);
+        return true;
+    }
     if (!checkpoint_load(checkpoint, backend, model->pools[POOL_WEIGHTS].base, options->threads,
                          error))
         return false;
     log_info("loaded in %.1f s", (clock_ms() - start) / 1000);
+    weight_cache_save(cache->weights);
     return true;
 }
 
@@ -220,7 +228,8 @@ static bool load(Cache *cache, Error *error) {
     Checkpoint *checkpoint = backend ? checkpoint_open(folder, backend, options, error) : NULL;
     cache->model.backend = backend;
     bool ok = checkpoint && checkpoint_add_tower(checkpoint, folder, backend, options, error) &&
-              sharing_choose_kind(backend, options, error) && fill_pools(cache, checkpoint, error);
+              sharing_choose_kind(backend, options, error) &&
+              fill_pools(cache, checkpoint, folder, error);
     if (ok)
         describe_images(checkpoint, &cache->service->hello.model);
     checkpoint_close(checkpoint);
@@ -279,6 +288,7 @@ static bool run(Service *service, Error *error) {
     cache->service = service;
     locks_wait_for_pools(service->options.run_dir);
     bool ok = load(cache, error) && serve(cache, error);
+    weight_cache_close(cache->weights);
     model_close(&cache->model);
     return ok;
 }

@@ -16,6 +16,9 @@ bool host_pool_create(Backend *self, size_t bytes, Pool *pool, Error *error);
 bool host_pool_attach(Backend *self, const PoolHandle *handle, Pool *pool, Error *error);
 void host_pool_release(Backend *self, Pool *pool);
 
+/* Whether it is a file on disk, which is only read, and not a memfd. */
+bool host_pool_is_file(const PoolHandle *handle);
+
 /* The number after `label` in a small system file, or SIZE_MAX. */
 size_t host_read_figure(const char *path, const char *label);
 

@@ -34,11 +34,12 @@ typedef struct {
 typedef struct Options {
     const char *model, *host, *run_dir, *api_key, *cuda_library, *cpu_kernels, *chat_template;
     const char *cors_origins, *request_defaults, *revision, *disk_cache, *power_sensors;
+    const char *weight_cache;
     const char *allowed_hosts, *published_host, *only_model, *mmproj;
     int port, threads, context, prefill_workers, decode_workers, prefill_chunk, max_batch;
     int max_image_tokens;                         /* 0 turns images off */
     int drain_timeout, hang_timeout, idle_unload; /* seconds */
-    uint64_t memory, disk_cache_size;
+    uint64_t memory, disk_cache_size, weight_cache_size;
     BackendChoice backend;
     Quant quant;
     KvType kv_type;

@@ -70,8 +70,12 @@ static void pack_nvfp4(void *tile, int lane, const uint8_t *codes, const uint8_t
 static void pack_q8(Q8Block *block, int lane, const int8_t *codes, const uint16_t *scales,
                     int columns) {
     for (int b = 0; b < columns / BLOCK_COLUMNS; b++, block++, codes += BLOCK_COLUMNS) {
-        for (int i = 0; i < BLOCK_COLUMNS; i++)
-            block->codes[i / 4][lane][i % 4] = (uint8_t)(codes[i] + Q8_BIAS);
+        for (size_t j = 0; j < BLOCK_COLUMNS / 4; j++) {
+            uint32_t word;
+            memcpy(&word, codes + 4 * j, sizeof word);
+            word ^= EACH_BYTE(Q8_BIAS); /* which adds it to a signed byte */
+            memcpy(block->codes[j][lane], &word, sizeof word);
+        }
         block->scales[lane] = scales[b];
     }
 }

@@ -4,6 +4,7 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+#include "backend/host.h"
 #include "base/memory.h"
 #include "engine/budget.h"
 
@@ -24,10 +25,13 @@ void admission_publish(Service *cache, const Model *model) {
     /* --memory overrides what seems free on a Jetson. */
     bool trusts_cap = options->memory && backend->gpu.integrated;
     limits->free = (int64_t)(trusts_cap ? options->memory : backend->free_bytes(backend));
+    const PoolHandle *weights = &model->pools[POOL_WEIGHTS].handle;
+    if (host_pool_is_file(weights)) /* the page cache counts as free */
+        limits->free = MIN(limits->free, (int64_t)(host_meminfo("MemAvailable") - weights->bytes));
     if (limits->taken)
         return;
     Footprints footprints = budget_footprints(model, options);
-    record->weight_bytes = (int64_t)model->pools[POOL_WEIGHTS].handle.bytes;
+    record->weight_bytes = (int64_t)weights->bytes;
     record->pool_bytes =
         (int64_t)(model->pools[POOL_PAGES].handle.bytes + model->pools[POOL_SLOTS].handle.bytes);
     int64_t pools = record->weight_bytes + record->pool_bytes;
