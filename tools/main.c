@@ -69,6 +69,8 @@ static Status build_command(int count, char **arguments, Error *error) {
 static const Command commands[] = {
     {"serve", "serve a model over an OpenAI-compatible API", serve_command},
     {"download", "fetch a model into the Hugging Face cache", download_command},
+    {"list", "list the downloaded models", list_command},
+    {"remove", "delete a downloaded model", remove_command},
     {"chat", "talk to a server from the terminal", chat_command},
     {"status", "show a running server's services, speed and cache", status_command},
     {"scale", "change how many workers a running server has", scale_command},

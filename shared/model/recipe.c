@@ -530,14 +530,14 @@ bool checkpoint_replan(Checkpoint *checkpoint, const Backend *backend, const Opt
 }
 
 /* A folder whose config asks for random weights has no container. */
-static bool open_files(Checkpoint *checkpoint, const char *path, bool is_hollow, Error *error) {
+static bool open_files(Checkpoint *checkpoint, const char *path, Error *error) {
     ModelConfig *config = &checkpoint->plan.config;
     bool is_folder = file_is_folder(path);
     if (is_folder && !config_read(path, config, error))
         return false;
     if (!config->random_weights && !(checkpoint->container = container_open(path, error)))
         return false;
-    if (checkpoint->container && is_hollow)
+    if (checkpoint->container && checkpoint->is_hollow)
         container_hollow(checkpoint->container);
     return is_folder || config_from_gguf(checkpoint->container, config, error);
 }
@@ -552,7 +552,8 @@ static bool check_rest(const Checkpoint *checkpoint, Error *error) {
 static Checkpoint *open_checkpoint(const char *path, bool is_hollow, const Backend *backend,
                                    const Options *options, Error *error) {
     Checkpoint *checkpoint = xcalloc(1, sizeof *checkpoint);
-    if (open_files(checkpoint, path, is_hollow, error) &&
+    checkpoint->is_hollow = is_hollow;
+    if (open_files(checkpoint, path, error) &&
         checkpoint_replan(checkpoint, backend, options, error) &&
         (!checkpoint->container || check_rest(checkpoint, error)))
         return checkpoint;
@@ -565,9 +566,14 @@ Checkpoint *checkpoint_open(const char *path, const Backend *backend, const Opti
     return open_checkpoint(path, false, backend, options, error);
 }
 
+Checkpoint *checkpoint_open_hollow(const char *path, const Backend *backend, const Options *options,
+                                   Error *error) {
+    return open_checkpoint(path, true, backend, options, error);
+}
+
 bool checkpoint_check_headers(const char *path, Error *error) {
     Checkpoint *checkpoint =
-        open_checkpoint(path, true, NULL, &(Options){.speculation = SPECULATION_OFF}, error);
+        checkpoint_open_hollow(path, NULL, &(Options){.speculation = SPECULATION_OFF}, error);
     bool ok = checkpoint != NULL;
     checkpoint_close(checkpoint);
     return ok;

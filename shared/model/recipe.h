@@ -77,6 +77,7 @@ typedef struct {
     Container *container; /* NULL for random weights */
     Recipe *recipes;      /* in the order of their offsets */
     int recipe_count;
+    bool is_hollow;
     /* For checkpoint_add_tower() to set */
     Container *mmproj; /* NULL, unless the tower has a file of its own */
     Error no_images;   /* why a model that might take images doesn't; or empty */
@@ -92,7 +93,11 @@ static inline bool checkpoint_is_quantised(const Checkpoint *checkpoint) {
 Checkpoint *checkpoint_open(const char *path, const Backend *backend, const Options *options,
                             Error *error);
 
-/* For files that have only their headers: refuses what checkpoint_open() would with any options. */
+/* The same for files that have only their headers, to be planned and never loaded. */
+Checkpoint *checkpoint_open_hollow(const char *path, const Backend *backend, const Options *options,
+                                   Error *error);
+
+/* For such files: refuses what checkpoint_open() would with any options. */
 bool checkpoint_check_headers(const char *path, Error *error);
 
 /* Plans it again, with other formats. */

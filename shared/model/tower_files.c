@@ -166,9 +166,12 @@ static bool read_gguf(Checkpoint *checkpoint, const char *model, const char *nam
     }
     if (file_is_folder(path.text))
         return error_set(error, "%s is a folder, and no GGUF file", path.text);
-    return (checkpoint->mmproj = container_open(path.text, error)) &&
-           (read_mmproj(checkpoint->mmproj, checkpoint, c, error) ||
-            error_wrap(error, "%s", path.text));
+    if (!(checkpoint->mmproj = container_open(path.text, error)))
+        return false;
+    if (checkpoint->is_hollow)
+        container_hollow(checkpoint->mmproj);
+    return read_mmproj(checkpoint->mmproj, checkpoint, c, error) ||
+           error_wrap(error, "%s", path.text);
 }
 
 /* Either */

@@ -144,6 +144,7 @@ class MockHub(Mock):
         self.sent = {}  # name: bytes that replace its content
         self.cut_after = None  # a response breaks off after so many bytes
         self.ranges = True
+        self.refusals = {}  # the end of a path: the statuses and headers of its next responses
         self.gate = None  # the token that opens the files
         self.weights_at = None  # the URL of another hub
         self.served = []  # for each response with a file: its name and the count of bytes
@@ -154,6 +155,8 @@ class MockHub(Mock):
         return [seen for seen in asked if seen.headers.get("Range", "-").endswith("-")]
 
     def entry(self, name):
+        if name not in self.files:
+            return {"type": "directory", "path": name, "size": 0, "oid": self.commit}
         content = self.files[name]
         entry = {"type": "file", "path": name, "size": len(content), "oid": checksum("", content)}
         if name.endswith(LARGE):
@@ -166,7 +169,9 @@ class MockHub(Mock):
 
     def send_page(self, handler, path, query):
         recursive = query.get("recursive", "").lower() == "true"
-        names = [name for name in self.files if recursive or "/" not in name]
+        names = list(
+            dict.fromkeys(name if recursive else name.split("/")[0] for name in self.files)
+        )
         start = int(query.get("cursor", 0))
         end = start + self.page_size
         more = {"Link": f'<{self.url}{path}?{urlencode(query | {"cursor": end})}>; rel="next"'}
@@ -175,6 +180,10 @@ class MockHub(Mock):
 
     def answer(self, handler, seen):
         path, _, query = seen.path.partition("?")
+        for end, responses in self.refusals.items():
+            if responses and path.endswith(end):
+                status, headers = responses.pop(0)
+                return handler.send(status, headers=headers)
         if path.startswith(f"/api/models/{self.MODEL}/revision/"):
             commit = self.commit_of(path.split("/")[6])
             if not commit:

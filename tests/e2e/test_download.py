@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,7 +15,7 @@ import safetensors.numpy
 import small_gguf
 import small_models
 from harness import Server, free_port
-from mocks import LARGE, MockHub, checksum, run
+from mocks import LARGE, MockHub, checksum, clean_environment, run
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -229,6 +230,7 @@ def test_a_model_without_its_settings_still_starts_when_the_hub_refuses(home, hu
         ({"XDG_CACHE_HOME": "x"}, "x/huggingface/hub"),
         ({"XDG_CACHE_HOME": "x", "HF_HOME": "~/h"}, "h/hub"),
         ({"HF_HOME": "h", "HF_HUB_CACHE": "c"}, "c"),
+        ({"HF_HOME": "$HOME/${DISK}2/$UNSET", "DISK": "d"}, "d2/$UNSET/hub"),
         ({"HF_HOME": "", "HF_HUB_CACHE": ""}, ".cache/huggingface/hub"),
     ],
 )
@@ -383,7 +385,55 @@ def test_offline(home, hub, variable):
 def test_an_unreachable_hub_is_named(home):
     with MockHub({}) as gone:
         pass
-    home.fails(f"can't download 'owner/model': {gone.url}", HF_ENDPOINT=gone.url)
+    command = [home.stubs / "bin/coppice", "download", MockHub.MODEL]
+    environment = clean_environment(HOME=home.folder, HF_ENDPOINT=gone.url)
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+        warning = process.stderr.readline()
+        process.kill()
+    assert f"can't download 'owner/model': {gone.url}" in warning and "again in 1 s" in warning
+
+
+def test_a_busy_hub_is_asked_again_when_it_says(home, hub):
+    busy = [(status, {"Retry-After": 0}) for status in (408, 429, 500, 502, 503)]
+    hub.refusals = {end: list(busy) for end in ("main", hub.commit, "config.json", WEIGHTS)}
+    assert home.succeeds().count("again in 0 s") == 20
+    assert home.snapshot() == NEEDED
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "tries", "message"),
+    [
+        (504, {"Retry-After": 0}, 6, "HTTP status 504"),
+        (501, {}, 1, "HTTP status 501"),
+        (503, {"Retry-After": 7200}, 1, "a wait of 120 minutes"),
+        (429, {"RateLimit": '"api";r=0;t=5999', "Retry-After": 0}, 1, "a wait of 100 minutes"),
+    ],
+)
+def test_tries_come_to_an_end(home, hub, status, headers, tries, message):
+    hub.refusals = {"main": [(status, headers)] * 9}
+    home.fails(message)
+    assert len(hub.requests) == tries
+
+
+def test_a_cached_model_does_not_wait_for_a_hub_that_is_down(home, hub):
+    home.succeeds()
+    next(home.model.glob("snapshots/*/generation_config.json")).unlink()
+    hub.refusals = {hub.commit: [(503, {})]}
+    log = home.succeeds()
+    assert "serving the cached files" in log and "trying again" not in log
+
+
+@pytest.mark.parametrize("form", ["hf.co/{}", "https://huggingface.co/{}/", "hf://{}"])
+def test_a_name_may_have_the_hub_in_front(home, hub, form):
+    home.succeeds(model=form.format(hub.MODEL))
+    assert home.snapshot() == NEEDED
+
+
+def test_the_template_for_tools_comes_too(home, hub):
+    template = {"additional_chat_templates/tool_use.jinja": b"{{ tools }}"}
+    hub.files |= template
+    home.succeeds()
+    assert home.snapshot() == NEEDED | template
 
 
 def test_the_services_find_a_downloaded_model_by_name(build, random_model, tmp_path):

@@ -16,4 +16,4 @@ CommandBody bench_limits_command, bench_kernels_command, bench_model_command, dr
     quality_command;
 CommandBody serve_command, chat_command, replay_command, inspect_command, quantize_command;
 CommandBody status_command, scale_command, restart_command, health_command, profile_command;
-CommandBody download_command, doctor_command;
+CommandBody download_command, list_command, remove_command, doctor_command;

@@ -6,151 +6,16 @@
 #include <unistd.h>
 
 #include "../cli/command.h"
-#include "../cli/launcher.h"
 #include "base/arguments.h"
-#include "base/child.h"
-#include "base/clock.h"
 #include "base/file.h"
 #include "base/log.h"
 #include "base/memory.h"
-#include "checkpoint/gguf.h"
 #include "checkpoint/gguf_name.h"
 #include "checkpoint/hub_cache.h"
-#include "checkpoint/quantization.h"
 #include "checkpoint/safetensors.h"
-#include "hub.h"
 #include "model/tower_files.h"
-
-/* Refusing a model that can't be served before its weights are downloaded. The loader is shown a
- * temporary folder with links to the settings, and for each shard a sparse file of the right size
- * that holds only its header. */
-
-typedef struct {
-    HubFile file;
-    Buffer bytes;
-} ShardHeader;
-
-/* The user knows the model's name, and not the folder's. */
-static bool refuse(const Hub *hub, const char *folder, Error *error) {
-    AUTO(buffer_free) Buffer text = {0};
-    const char *rest = error->text;
-    for (const char *found; (found = strstr(rest, folder)); rest = found + strlen(folder))
-        buffer_printf(&text, "%.*s%s", (int)(found - rest), rest, hub->model);
-    buffer_add_text(&text, rest);
-    return error_set(error, "the weights were not downloaded, since they can't be served: %s",
-                     text.data);
-}
-
-static bool check_settings(const char *folder, Error *error) {
-    ModelConfig config;
-    AUTO_PUT json_object *quantization = NULL;
-    return config_read(folder, &config, error) && quantization_read(folder, &quantization, error);
-}
-
-/* Only its refusal counts. Any other failure will show when the service starts. */
-static bool check_tokenizer(const char *path, Error *error) {
-    enum { TIMEOUT_MS = 60000 };
-    FilePath program = launcher_program(ROLE_TOKENIZER);
-    AUTO(buffer_free) Buffer reason = {0};
-    Child child;
-    bool is_refused =
-        child_start(&child, (const char *[]){program.text, CHECK_ARGUMENT, path, NULL}, -1,
-                    error) &&
-        child_finish(&child, clock_ms() + TIMEOUT_MS, &reason, error) == 1;
-    return !is_refused || error_set(error, "%s", buffer_text(&reason));
-}
-
-static bool fetch_header(Hub *hub, const char *name, bool is_gguf, ShardHeader *header,
-                         Error *error) {
-    if (!hub_describe(hub, name, &header->file, error))
-        return false;
-    for (uint64_t size = header->file.size;;) {
-        uint64_t wanted = is_gguf ? gguf_header_bytes(&header->bytes, size)
-                                  : safetensors_header_bytes(&header->bytes);
-        wanted = MIN(wanted, size);
-        if (wanted <= header->bytes.length)
-            return true;
-        if (!hub_read_start(hub, &header->file, wanted, &header->bytes, error))
-            return false;
-    }
-}
-
-static bool write_hollow(const char *folder, const ShardHeader *header, Error *error) {
-    const char *name = basename(header->file.name);
-    AUTO_FREE char *path = xasprintf("%s/%s", folder, name);
-    return file_write_in(folder, name, buffer_text(&header->bytes), header->bytes.length, error) &&
-           (truncate(path, (off_t)header->file.size) == 0 ||
-            error_set(error, "%s: %s", path, strerror(errno)));
-}
-
-/* A shard that the cache has already is left out, since its header stands in for it. */
-static bool link_settings(const char *folder, const char *settings, Error *error) {
-    AUTO_FREE char *absolute = realpath(settings, NULL);
-    AUTO(buffer_free) Buffer names = {0};
-    bool ok = absolute && file_list_folder(absolute, &names);
-    FOR_EACH_NAME(name, &names) {
-        AUTO_FREE char *from = xasprintf("%s/%s", absolute, name),
-                       *to = xasprintf("%s/%s", folder, name);
-        ok = ok && (symlink(from, to) == 0 || errno == EEXIST);
-    }
-    if (!ok)
-        error_format(error, "can't link to %s: %s", settings, strerror(errno));
-    return ok;
-}
-
-static void remove_folder(const char *folder) {
-    AUTO(buffer_free) Buffer names = {0};
-    file_list_folder(folder, &names);
-    FOR_EACH_NAME(name, &names)
-        unlink(file_path("%s/%s", folder, name).text);
-    rmdir(folder);
-}
-
-/* False if no check could be made. Otherwise *passed is its verdict. */
-static bool try_headers(const Hub *hub, const char *settings, const ShardHeader *headers, int count,
-                        bool *passed, Error *error) {
-    AUTO_FREE char *folder =
-        xasprintf("%s/coppice-headers-XXXXXX", variable_read("TMPDIR") ?: "/tmp");
-    if (!mkdtemp(folder))
-        return error_set(error, "can't make %s: %s", folder, strerror(errno));
-    bool ok = true;
-    for (int i = 0; ok && i < count; i++)
-        ok = write_hollow(folder, &headers[i], error);
-    ok = ok && (!settings || link_settings(folder, settings, error));
-    if (ok) {
-        AUTO_FREE char *first = xasprintf("%s/%s", folder, basename(headers->file.name));
-        const char *path = settings ? folder : first;
-        *passed = (checkpoint_check_headers(path, error) && check_tokenizer(path, error)) ||
-                  refuse(hub, folder, error);
-    }
-    remove_folder(folder);
-    return ok;
-}
-
-/* Puts the settings, the tokenizer and the headers of `shards` through the checks of a load, and
- * fails with its error. `settings` is the folder that has config.json and the index, or NULL for
- * GGUF. Headers that can't be had are only warned of, and leave the verdict to the load.
- * The network's part comes before the folder is made, so that an interruption seldom leaves one. */
-static bool preflight_check(Hub *hub, const char *settings, const Buffer *shards, Error *error) {
-    if (settings && !check_settings(settings, error))
-        return refuse(hub, settings, error);
-    AUTO_FREE ShardHeader *headers = NULL;
-    int count = 0;
-    bool ok = true, passed = true;
-    FOR_EACH_NAME(name, shards) {
-        headers = xrealloc(headers, (count + 1) * sizeof *headers);
-        headers[count] = (ShardHeader){0};
-        ok = ok && fetch_header(hub, name, !settings, &headers[count], error);
-        count++;
-    }
-    if (count && !(ok && try_headers(hub, settings, headers, count, &passed, error)))
-        log_warning("the weights can't be checked before they are downloaded: %s", error->text);
-    for (int i = 0; i < count; i++)
-        buffer_free(&headers[i].bytes);
-    return passed;
-}
-
-/* Downloading */
+#include "preflight.h"
+#include "store.h"
 
 /* Everything but the weights. These names are ours, and those of shards and modules are checked, so
  * no other name from the hub ever becomes a path. */
@@ -219,6 +84,9 @@ static bool check_room(const Hub *hub, uint64_t bytes, Error *error) {
  * preflight_check(). */
 static bool fetch_weights(Hub *hub, const Buffer *names, const Buffer *model, const char *settings,
                           Error *error) {
+    if (hub->previews)
+        return preflight_write_headers(hub, path_of(hub->folder, "snapshots", hub->commit, "").text,
+                                       names, !settings, error);
     uint64_t missing = 0;
     int count = 0, number = 0;
     FOR_EACH_NAME(name, names) {
@@ -247,12 +115,20 @@ static bool fetch_if_present(Hub *hub, const char *name, Error *error) {
 /* The settings of sentence-transformers, of which some are in folders. */
 static bool fetch_modules(Hub *hub, const char *snapshot, Error *error) {
     AUTO(buffer_free) Buffer names = {0};
-    bool ok = fetch_if_present(hub, MODULES_FILE, error) &&
-              (pipeline_list_files(snapshot, &names, error) || refuse(hub, snapshot, error)) &&
-              (!names.length || hub_list_all(hub, error));
+    bool ok =
+        fetch_if_present(hub, MODULES_FILE, error) &&
+        (pipeline_list_files(snapshot, &names, error) || preflight_refuse(hub, snapshot, error)) &&
+        (!names.length || hub_list_all(hub, error));
     FOR_EACH_NAME(name, &names)
         ok = ok && fetch_if_present(hub, name, error);
     return ok;
+}
+
+/* Of the templates in that folder, only the one for requests with tools is ever chosen. */
+static bool fetch_tool_template(Hub *hub, Error *error) {
+    const char *name = "additional_chat_templates/tool_use.jinja";
+    return !hub_has_folder(hub, "additional_chat_templates") ||
+           (hub_list_all(hub, error) && fetch_if_present(hub, name, error));
 }
 
 /* The weights come last, so that a download which was cut short never passes for a whole one. */
@@ -261,13 +137,14 @@ static bool fetch_safetensors(Hub *hub, Error *error) {
     if (!hub_describe(hub, "config.json", &file, error) ||
         !hub_describe(hub, "tokenizer.json", &file, error))
         return false;
-    log_info("downloading %s to %s", hub->model, hub->folder);
+    if (!hub->previews)
+        log_info("downloading %s to %s", hub->model, hub->folder);
     for (size_t i = 0; i < COUNT_OF(small_files); i++)
         if (!fetch_if_present(hub, small_files[i], error))
             return false;
     AUTO_FREE char *snapshot = xasprintf("%s/snapshots/%s", hub->folder, hub->commit);
     AUTO(buffer_free) Buffer weights = {0};
-    return fetch_modules(hub, snapshot, error) &&
+    return fetch_tool_template(hub, error) && fetch_modules(hub, snapshot, error) &&
            hub_list_shards(snapshot, hub_has_file(hub, SAFETENSORS_FILE), &weights, error) &&
            fetch_weights(hub, &weights, &weights, snapshot, error);
 }
@@ -298,7 +175,8 @@ static bool fetch_gguf(Hub *hub, const char *tag, Error *error) {
     const char *chosen = gguf_choose(&names, tag, error);
     if (!chosen)
         return error_wrap(error, "the model '%s'", hub->model);
-    log_info("downloading %s of %s to %s", chosen, hub->model, hub->folder);
+    if (!hub->previews)
+        log_info("downloading %s of %s to %s", chosen, hub->model, hub->folder);
     add_shards(&shards, chosen);
     add_shards(&wanted, gguf_choose_mtp(&names, chosen));
     add_shards(&wanted, gguf_choose_mmproj(&names, chosen));
@@ -306,10 +184,31 @@ static bool fetch_gguf(Hub *hub, const char *tag, Error *error) {
     return fetch_weights(hub, &wanted, &shards, NULL, error) && link_cached(hub, &names, error);
 }
 
-/* `commit`, unless NULL, is fetched in place of the revision's newest. The ref moves last. */
-static bool fetch(const HubName *name, const char *commit, Error *error) {
+static void restore_umask(const mode_t *mask) {
+    umask(*mask);
+}
+
+/* A setgid store that its group may write is shared by that group's users, whatever their umasks.
+ * Returns the mask as it was. */
+static mode_t share_with_group(void) {
+    mode_t mask = umask(077);
+    struct stat store;
+    bool is_shared = stat(hub_cache_folder().text, &store) == 0 && store.st_mode & S_ISGID &&
+                     store.st_mode & S_IWGRP;
+    umask(is_shared ? mask & ~(mode_t)S_IRWXG : mask);
+    return mask;
+}
+
+/* `commit`, unless NULL, is a cached one to complete, in place of the revision's newest. The ref
+ * moves last. */
+static bool fetch(const HubName *name, const char *commit, bool previews, Error *error) {
+    AUTO(restore_umask) mode_t mask = share_with_group();
     AUTO(hub_close) Hub hub = {0};
-    if (!hub_open(&hub, name, error) || !hub_list(&hub, commit ?: name->revision, error))
+    if (!hub_open(&hub, name, error))
+        return false;
+    hub.is_hasty = commit != NULL;
+    hub.previews = previews;
+    if (!hub_list(&hub, commit ?: name->revision, error))
         return false;
     bool is_gguf = *name->tag ||
                    !(hub_has_file(&hub, SAFETENSORS_FILE) || hub_has_file(&hub, SAFETENSORS_INDEX));
@@ -365,9 +264,9 @@ static void complete_cached(const HubName *name, const char *found) {
     if (file_is_folder(found)) {
         if (commit &&
             !(has_settings(name->folder.text, commit) && has_modules(name, commit, found)) &&
-            !fetch(name, commit, &error))
+            !fetch(name, commit, false, &error))
             log_warning("serving the cached files, which may lack settings: %s", error.text);
-    } else if (!gguf_fits_exactly(found, name->tag) && !fetch(name, commit, &error)) {
+    } else if (!gguf_fits_exactly(found, name->tag) && !fetch(name, commit, false, &error)) {
         log_warning("serving the cached %s: %s", basename(found), error.text);
     }
 }
@@ -386,7 +285,24 @@ bool download_if_missing(const char *model, const char *revision, Error *error) 
         return found || error_wrap(error, "HF_HUB_OFFLINE is set");
     if (found)
         complete_cached(&name, found);
-    return found || fetch(&name, NULL, error);
+    return found || fetch(&name, NULL, false, error);
+}
+
+/* The temporary folder takes the cache's place, and so has the model's folder and its locks. */
+bool preview_fetch(Preview *preview, const char *model, const char *revision, Error *error) {
+    HubName name;
+    if (!hub_parse_name(model, revision, &name, error) ||
+        !(preview->folder = preflight_make_folder(error)))
+        return false;
+    name.folder = file_path("%s/model", preview->folder);
+    return fetch(&name, NULL, true, error) && (preview->path = hub_locate(&name, error));
+}
+
+void preview_close(Preview *preview) {
+    if (preview->folder)
+        tree_remove(preview->folder);
+    free(preview->folder);
+    free(preview->path);
 }
 
 /* `coppice download`: fetches a model ahead of services that are started one by one */

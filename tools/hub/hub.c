@@ -1,8 +1,10 @@
 #include "hub.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <limits.h>
 #include <openssl/evp.h>
 #include <string.h>
 #include <sys/file.h>
@@ -17,6 +19,9 @@
 #include "checkpoint/gguf_name.h"
 
 enum { STALL_SECONDS = 60, MAX_PAGES = 100 };
+
+/* As in huggingface_hub, which has no limit on a wait that the hub asks for. */
+enum { MAX_RETRIES = 5, MAX_PAUSE_SECONDS = 8, MAX_WAIT_SECONDS = 3600 };
 
 static bool means_yes(const char *value) {
     static const char *const yes[] = {"1", "on", "yes", "true"};
@@ -92,17 +97,50 @@ static bool explain_status(Hub *hub, const char *url, long status, Error *error)
 static bool get(Hub *hub, HttpRequest *request, HttpResponse *response, Error *error) {
     request->bearer = hub->token;
     request->stall_seconds = STALL_SECONDS;
+    hub->may_pass = true;
     if (!http_send(hub->http, request, response, error))
         return error_wrap(error, "can't download '%s'", hub->model);
-    return response->status / 100 == 2 ||
-           explain_status(hub, request->url, response->status, error);
+    long status = response->status;
+    if (status / 100 == 2)
+        return true;
+    hub->may_pass =
+        status == 408 || status == 429 || status == 500 || (status >= 502 && status <= 504);
+    return explain_status(hub, request->url, status, error);
+}
+
+/* What the last response says of when to come back, or -1. A date in Retry-After is passed over. */
+static long seconds_asked(Hub *hub, long status) {
+    const char *limit = http_header(hub->http, "RateLimit"); /* "api";r=0;t=55 */
+    const char *spent = status == 429 && limit ? strstr(limit, "r=0;") : NULL;
+    const char *reset = spent ? strstr(spent, "t=") : NULL;
+    const char *text = reset ? reset + 2 : http_header(hub->http, "Retry-After");
+    if (!text || !isdigit((unsigned char)*text))
+        return -1;
+    return MIN(strtol(text, NULL, 10), INT_MAX) + (reset != NULL); /* which was rounded down */
+}
+
+/* After a failure with that status, waits for the next try. False if there is to be none. */
+static bool await_retry(Hub *hub, long status, int *retries, Error *error) {
+    if (hub->is_hasty || !hub->may_pass || *retries == MAX_RETRIES)
+        return false;
+    long seconds = seconds_asked(hub, status);
+    if (seconds > MAX_WAIT_SECONDS)
+        return error_wrap(error, "the hub asks for a wait of %ld minutes", seconds / 60);
+    if (seconds < 0) /* a transfer that broke off is no sign of a busy hub */
+        seconds = status / 100 == 2 ? 1 : MIN(1 << *retries, MAX_PAUSE_SECONDS);
+    log_warning("%s; trying again in %ld s (%d of %d)", error->text, seconds, ++*retries,
+                MAX_RETRIES);
+    sleep((unsigned)seconds);
+    return true;
 }
 
 static bool get_json(Hub *hub, const char *url, json_object **out, Error *error) {
     HttpResponse response;
-    return get(hub, &(HttpRequest){.url = url}, &response, error) &&
-           (json_parse(buffer_text(response.body), response.body->length, out, error) ||
-            error_wrap(error, "%s", url));
+    for (int retries = 0; !get(hub, &(HttpRequest){.url = url}, &response, error);)
+        if (!await_retry(hub, response.status, &retries, error))
+            return false;
+    return json_parse(buffer_text(response.body), response.body->length, out, error) ||
+           error_wrap(error, "%s", url);
 }
 
 static bool resolve_commit(Hub *hub, Error *error) {
@@ -139,9 +177,8 @@ static bool list_files(Hub *hub, const char *query, Error *error) {
             return false;
         for (size_t i = 0; i < json_count(entries); i++) {
             json_object *entry = json_object_array_get_idx(entries, i);
-            if (strcmp(json_text(entry, "type", ""), "file") == 0)
-                json_object_object_add(hub->files, json_text(entry, "path", ""),
-                                       json_object_get(entry));
+            json_object_object_add(hub->files, json_text(entry, "path", ""),
+                                   json_object_get(entry));
         }
         free(url);
         url = next_page(hub, first);
@@ -163,19 +200,27 @@ bool hub_list_gguf(Hub *hub, Buffer *names, Error *error) {
         return false;
     json_object_object_foreach(hub->files, name, entry) {
         (void)entry;
-        if (gguf_is_named(name) && hub_is_plain_path(name))
+        if (gguf_is_named(name) && hub_has_file(hub, name) && hub_is_plain_path(name))
             names_add(names, name);
     }
     return true;
 }
 
+static bool has_entry(const Hub *hub, const char *name, const char *type) {
+    return strcmp(json_text(json_member(hub->files, name), "type", ""), type) == 0;
+}
+
 bool hub_has_file(const Hub *hub, const char *name) {
-    return json_member(hub->files, name) != NULL;
+    return has_entry(hub, name, "file");
+}
+
+bool hub_has_folder(const Hub *hub, const char *name) {
+    return has_entry(hub, name, "directory");
 }
 
 bool hub_describe(const Hub *hub, const char *name, HubFile *file, Error *error) {
     json_object *entry = json_member(hub->files, name);
-    if (!entry)
+    if (!hub_has_file(hub, name))
         return error_set(error, "the model '%s' has no %s", hub->model, name);
     json_object *large = json_member(entry, "lfs");
     const char *checksum = json_text(large ? large : entry, "oid", "");
@@ -188,15 +233,14 @@ bool hub_describe(const Hub *hub, const char *name, HubFile *file, Error *error)
     return true;
 }
 
-/* Sends the request's range of the file to its sink, or all of the file with status 200. *retry
- * says whether a failure may pass. */
-static bool hub_read(Hub *hub, const char *name, HttpRequest request, bool *retry, Error *error) {
+/* Sends the request's range of the file to its sink, or all of the file with status 200. */
+static bool hub_read(Hub *hub, const char *name, HttpRequest request, long *status, Error *error) {
     AUTO_FREE char *url =
         xasprintf("%s/%s/resolve/%s/%s", hub->endpoint, hub->model, hub->commit, name);
     request.url = url;
     HttpResponse response;
     bool ok = get(hub, &request, &response, error);
-    *retry = response.status / 100 != 4 || response.status == 429;
+    *status = response.status;
     return ok;
 }
 
@@ -219,17 +263,24 @@ static bool receive_start(void *context, long status, const char *data, size_t b
 }
 
 bool hub_read_start(Hub *hub, const HubFile *file, uint64_t length, Buffer *start, Error *error) {
-    AUTO_FREE char *range = xasprintf("Range: bytes=%zu-%" PRIu64, start->length, length - 1);
-    HttpRequest request = {
-        .header = range, .sink = receive_start, .context = &(FileStart){start, length, false}};
-    bool ok = hub_read(hub, file->name, request, &(bool){false}, error);
-    return start->length == length ||
-           (ok && error_set(error, "the hub sent too little of %s", file->name));
+    long status;
+    int retries = 0;
+    do {
+        AUTO_FREE char *range = xasprintf("Range: bytes=%zu-%" PRIu64, start->length, length - 1);
+        HttpRequest request = {
+            .header = range, .sink = receive_start, .context = &(FileStart){start, length, false}};
+        bool ok = hub_read(hub, file->name, request, &status, error);
+        if (start->length == length)
+            return true;
+        if (ok)
+            return error_set(error, "the hub sent too little of %s", file->name);
+    } while (await_retry(hub, status, &retries, error));
+    return false;
 }
 
 /* A file's way into the cache: locked, resumable and verified */
 
-enum { MAX_IDLE_TRIES = 4, FIRST_PAUSE_MS = 250, BAR_FROM_BYTES = 1 << 20 };
+enum { BAR_FROM_BYTES = 1 << 20 };
 
 /* A download under way. The digest covers exactly the `have` bytes in the partial file. */
 typedef struct {
@@ -315,25 +366,26 @@ static bool receive_rest(Hub *hub, PartialBlob *partial, Error *error) {
     const HubFile *file = partial->file;
     partial->progress = progress_start((double)partial->have, (double)file->size);
     uint64_t furthest = partial->have;
-    for (int idle_tries = 0; partial->have < file->size;) {
-        bool retry;
+    for (int retries = 0; partial->have < file->size;) {
+        long status;
         partial->response_begun = false;
         HttpRequest request = {.range_from = partial->have, .sink = receive, .context = partial};
-        bool ok = hub_read(hub, file->name, request, &retry, error);
+        bool ok = hub_read(hub, file->name, request, &status, error);
         progress_clear(&partial->progress);
-        if (partial->hopeless || (!ok && !retry))
+        if (partial->hopeless)
             return false;
         if (partial->have == file->size)
             break;
         if (ok)
             error_format(error, "the hub sent only %" PRIu64 " of the %" PRIu64 " bytes of %s",
                          partial->have, file->size, file->name);
-        idle_tries = partial->have > furthest ? 0 : idle_tries + 1;
-        furthest = MAX(furthest, partial->have);
-        if (idle_tries == MAX_IDLE_TRIES)
+        if (partial->have > furthest) {
+            log_warning("%s; carrying on", error->text);
+            furthest = partial->have;
+            retries = 0;
+        } else if (!await_retry(hub, status, &retries, error)) {
             return false;
-        log_warning("%s; trying again", error->text);
-        usleep((FIRST_PAUSE_MS * 1000U) << idle_tries);
+        }
     }
     return true;
 }

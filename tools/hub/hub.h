@@ -11,8 +11,11 @@ typedef struct {
     const char *revision; /* as hub_list() was given it */
     char *endpoint, *token;
     Http *http;
+    bool is_hasty;                      /* makes no second try, as what is cached will do */
+    bool previews;                      /* of the weights, only the headers are fetched */
+    bool may_pass;                      /* the last request's failure */
     char commit[HUB_COMMIT_DIGITS + 1]; /* after hub_list() */
-    json_object *files;                 /* after hub_list(): a file's name to its entry */
+    json_object *files; /* after hub_list(): a file's or a folder's name to its entry */
 } Hub;
 
 typedef struct {
@@ -38,6 +41,7 @@ bool hub_list_all(Hub *hub, Error *error);
 bool hub_list_gguf(Hub *hub, Buffer *names, Error *error);
 
 bool hub_has_file(const Hub *hub, const char *name);
+bool hub_has_folder(const Hub *hub, const char *name);
 bool hub_describe(const Hub *hub, const char *name, HubFile *file, Error *error);
 
 /* Extends `start`, which holds the file's first bytes, to `length` of them. They are not verified.

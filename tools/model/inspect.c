@@ -3,6 +3,8 @@
 
 #include "../cli/command.h"
 #include "../cli/terminal.h"
+#include "../hub/download.h"
+#include "../hub/preflight.h"
 #include "base/memory.h"
 #include "checkpoint/hub_cache.h"
 #include "engine/budget.h"
@@ -258,25 +260,77 @@ static bool weigh(const Model *model, const Options *options, size_t free_bytes,
     return true;
 }
 
-static bool inspect(Options *options, Error *error) {
+/* What a Jetson of each size would choose. The backend is made to pass for that board's GPU, whose
+ * weights take about the same room. `tower` is as it was before any choice. */
+static void print_boards(Model *model, Checkpoint *checkpoint, const TowerConfig *tower,
+                         const Options *given) {
+    static const double FIRMWARE_SHARE = 0.05, SYSTEM_BYTES = 1.5 * (1 << 30);
+    static const GpuFacts orin = {.major = 8, .integrated = true, .l2_bytes = 4 << 20},
+                          thor = {.major = 11, .integrated = true, .l2_bytes = 32 << 20};
+    Backend *backend = model->backend;
+    const Backend real = *backend;
+    log_configure("inspect", LOG_ERROR);
+    puts("\nOn a Jetson that runs nothing else, by estimate");
+    for (int size = 8; size <= 128; size *= 2) {
+        backend->is_host = false;
+        backend->gpu = size == 128 ? thor : orin;
+        double driver = budget_allowance(backend, 0, 0).bytes;
+        size_t free_bytes = (size_t)(size * GIB * (1 - FIRMWARE_SHARE) - SYSTEM_BYTES - driver);
+        Options options = *given;
+        options.memory = 0;
+        checkpoint->plan.tower.config = *tower;
+        Needs needs;
+        Error error;
+        if (!budget_settle(model, checkpoint, &options, free_bytes, &error) ||
+            !budget_needs(model, &options, free_bytes, &needs, &error))
+            break;
+        printf("%8d GB   %s %s with %d tokens%s, in %.1f GiB\n", size,
+               needs_total(&needs) <= needs.allowed ? "fits as" : "too small even for",
+               format_name(checkpoint->format), needs.context,
+               tower->layers && !plan_has_tower(&model->plan) ? " and no images" : "",
+               (needs_total(&needs) + driver) / GIB);
+    }
+    backend->is_host = real.is_host;
+    backend->gpu = real.gpu;
+    log_configure("inspect", given->log_level);
+}
+
+static bool inspect_path(const char *path, bool is_hollow, bool with_boards, Options *options,
+                         Error *error) {
+    const Options given = *options;
     AUTO_FREE Model *model = xcalloc(1, sizeof *model);
-    AUTO_FREE char *path = checkpoint_locate(options->model, options->revision, error);
-    model->backend = path ? device_open(options->backend, options, error) : NULL;
-    Checkpoint *checkpoint =
-        model->backend ? checkpoint_open(path, model->backend, options, error) : NULL;
-    size_t free_bytes = checkpoint ? model->backend->free_bytes(model->backend) : 0;
-    bool ok = checkpoint &&
-              checkpoint_add_tower(checkpoint, path, model->backend, options, error) &&
-              budget_settle(model, checkpoint, options, free_bytes, error);
+    Backend *backend = model->backend = device_open(options->backend, options, error);
+    Checkpoint *checkpoint = backend ? (is_hollow ? checkpoint_open_hollow
+                                                  : checkpoint_open)(path, backend, options, error)
+                                     : NULL;
+    bool ok = checkpoint && checkpoint_add_tower(checkpoint, path, backend, options, error);
+    size_t free_bytes = ok ? backend->free_bytes(backend) : 0;
+    TowerConfig tower = ok ? checkpoint->plan.tower.config : (TowerConfig){0};
+    ok = ok && budget_settle(model, checkpoint, options, free_bytes, error);
     if (ok) {
-        print_model(path, checkpoint);
+        print_model(is_hollow ? file_path("%s, not downloaded", options->model).text : path,
+                    checkpoint);
         print_layers(checkpoint);
         ok = weigh(model, options, free_bytes, error);
+        if (with_boards)
+            print_boards(model, checkpoint, &tower, &given);
     }
     fflush(stdout);
     checkpoint_close(checkpoint);
     model_close(model);
     return ok;
+}
+
+static bool inspect(Options *options, bool is_alone, Error *error) {
+    AUTO_FREE char *path = checkpoint_locate(options->model, options->revision, error);
+    if (path)
+        return inspect_path(path, false, is_alone, options, error);
+    if (!is_alone || file_exists(options->model) || hub_is_offline())
+        return false;
+    AUTO(preview_close) Preview preview = {0};
+    return preview_fetch(&preview, options->model, options->revision, error) &&
+           (inspect_path(preview.path, true, true, options, error) ||
+            preflight_reword(options->model, preview.path, error));
 }
 
 /* Each within the share that a server would give it. */
@@ -292,7 +346,7 @@ static bool inspect_several(Options *options, Error *error) {
         model_setup(&setup, options, i);
         Options held = shares_apply(&shares, &setup.options);
         fputs(i ? "\n" : "", stdout);
-        ok = inspect(&held, error) || error_wrap(error, "%s", options_name_at(options, i));
+        ok = inspect(&held, false, error) || error_wrap(error, "%s", options_name_at(options, i));
         if (ok && shares.swapped >> i & 1)
             puts("It would take turns in memory with another model.");
     }
@@ -315,7 +369,8 @@ Status inspect_command(int count, char **arguments, Error *error) {
     if (!has_several)
         options_keep_first(&options);
     if (!(options.model = model ?: options.model))
-        return usage_error(error, "name a model: a folder, a GGUF file, or one that is downloaded");
+        return usage_error(error, "name a model: a folder, a GGUF file, or a Hugging Face name");
     log_configure("inspect", options.log_level);
-    return (has_several ? inspect_several : inspect)(&options, error) ? STATUS_OK : STATUS_FAILED;
+    bool ok = has_several ? inspect_several(&options, error) : inspect(&options, true, error);
+    return ok ? STATUS_OK : STATUS_FAILED;
 }

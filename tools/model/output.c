@@ -198,6 +198,7 @@ static const char *const companions[] = {
     "tokenizer.model",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
     "preprocessor_config.json",
     "processor_config.json",
     "video_preprocessor_config.json",
