@@ -32,7 +32,7 @@ from tokenizers import Tokenizer
 from harness import Server, end_process, free_port, wait_until
 
 MODEL, ONNX_MODEL = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
-LONGEST, TRIAL = 256, 400  # tokens in a passage; passages to choose the batching on
+LONGEST, TRIAL = 256, 10  # tokens in a passage; one passage in so many helps to choose the batching
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 
 
@@ -164,8 +164,8 @@ def timed(way, texts):
 
 
 def trial(way, texts):
-    timed(way, texts[:20])
-    return timed(way, texts[:TRIAL])[0]
+    timed(way, texts[:4])
+    return timed(way, texts[::TRIAL])[0]
 
 
 def race(arguments, folder, texts):
@@ -192,7 +192,7 @@ def race(arguments, folder, texts):
         cosines = (vectors.astype(float) * expected).sum(1) / np.linalg.norm(vectors, axis=1)
         figures = [f"{len(texts) / seconds:,.0f}", f"{seconds / best['Coppice'][0]:.2f}×"]
         figures += [f"{cpu:.1f}", f"{cosines.min():.5f}", f"{cosines.mean():.5f}"]
-        print("", name, ways[name][0], *figures, "", sep=" | ")
+        print(f"| {name} | {ways[name][0]} |", *(f"{figure} |" for figure in figures))
 
 
 def peak_megabytes(pids):
@@ -216,7 +216,7 @@ def main():
     parser.add_argument("--llama-cpp", type=Path, help="the folder of llama-server")
     parser.add_argument("--converter", type=Path, default="build/converter/convert_hf_to_gguf.py")
     parser.add_argument("--passages", type=int, default=2000)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--only", choices=["race", "scale"])
     arguments = parser.parse_args()
