@@ -161,7 +161,9 @@ static bool take_results(Pooler *p, const float *pooled, PoolProgress *progress,
     size_t count = p->batcher.batch.sequence_count, hidden = config_of(p)->hidden;
     if (!backend->read(backend, p->vectors, pooled, count * hidden * sizeof(float), error))
         return false;
-    for (size_t s = 0, width = pooling_width(config_of(p)); s < count; s++, progress->done++) {
+    size_t width = pooling_width(config_of(p));
+    for (size_t s = 0; s < count; s++, progress->done++) {
+        REQUIRE(progress->done < progress->inputs.count);
         int length = progress->inputs.headers[progress->done].length;
         write_result(p, p->vectors + s * hidden, length,
                      progress->results + progress->done * width);
