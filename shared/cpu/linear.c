@@ -119,10 +119,9 @@ static int count_streams(const TileSet *set, size_t rows) {
     return rows == 1 || products <= 2 * set->tile_bytes ? STREAMS : 1;
 }
 
-enum { LEAST_PAIRED_ROWS = 3 }; /* with fewer, memory sets the pace */
+enum { LEAST_PAIRED_ROWS = 3 }; /* with fewer, memory sets the pace, and streams are faster */
 
-/* False if the kernels would rather take the tiles one by one. */
-static bool multiply_pairs(const Kernels *kernels, const LinearOp *op, TileSet set,
+static void multiply_pairs(const Kernels *kernels, const LinearOp *op, TileSet set,
                            const void *group, int first_pair, int end_pair) {
     alignas(64) TileSums sums[3];
     for (int tile = 2 * first_pair; tile < 2 * end_pair; tile += 2) {
@@ -130,12 +129,10 @@ static bool multiply_pairs(const Kernels *kernels, const LinearOp *op, TileSet s
         set.streams[0] = (TileStream){weights, weights + 2 * set.tile_bytes, group, op->rows};
         prefetch_outputs(op, tile);
         prefetch_outputs(op, tile + 1);
-        if (!kernels->matmul_pair(&set, sums + 1))
-            return false;
+        kernels->pair_matmuls[set.format](&set, sums + 1);
         finish_tile(kernels, op, tile, sums[1], sums[0]);
         finish_tile(kernels, op, tile + 1, sums[2], sums[1]);
     }
-    return true;
 }
 
 /* Each stream has a run of the pairs. The longer runs come first. */
@@ -145,9 +142,11 @@ void cpu_multiply(const Kernels *kernels, const LinearOp *op, const void *group,
     TileSet set = {matrix->format, matrix->columns / BLOCK_COLUMNS,
                    .tile_bytes = cpu_tile_bytes(matrix->format, matrix->columns)};
     int pairs = end_pair - first_pair, streams = count_streams(&set, op->rows);
-    if (op->rows >= LEAST_PAIRED_ROWS && kernels->matmul_pair &&
-        multiply_pairs(kernels, op, set, group, first_pair, end_pair))
+    if (op->rows >= LEAST_PAIRED_ROWS && kernels->pair_matmuls &&
+        kernels->pair_matmuls[set.format]) {
+        multiply_pairs(kernels, op, set, group, first_pair, end_pair);
         return;
+    }
     int shortest = pairs / streams, longer = pairs % streams;
     alignas(64) TileSums sums[2][STREAMS];
     for (int i = 0; i < 2 * CEIL_DIV(pairs, streams); i++) {

@@ -3,7 +3,7 @@
 #include "base/floats.h"
 #include "base/memory.h"
 #include "cpu/internal.h"
-#include "cpu/kernels/tiled_q6_k.h"
+#include "cpu/kernels/tiled_blocks.h"
 
 size_t cpu_tile_bytes(Format format, int columns) {
     size_t row_scale = format_has_row_scales(format) ? sizeof(float) : 0;
@@ -90,9 +90,21 @@ static BlockParts parts_of(const FormatInfo *info) {
     return (BlockParts){info->lead, bytes / 4, info->lead ? 0 : bytes - bytes % 4, bytes % 4};
 }
 
+enum { Q5_0_BYTES = 22, Q5_0_LEAD = 2 };
+
+/* See tiled_blocks.h. */
+static const uint8_t *reorder_q5_0(const uint8_t *block, uint8_t out[Q5_0_BYTES]) {
+    uint32_t bits = block_word(block + Q5_0_LEAD, 0), spread = 0;
+    for (int j = 0; j < 2 * RUN_WORDS; j++)
+        spread |= spread_bits(bits >> 4 * j) << j;
+    memcpy(out, block, Q5_0_BYTES);
+    memcpy(out + Q5_0_LEAD, &spread, sizeof spread);
+    return out;
+}
+
 enum { Q6_BYTES = 210, Q6_RUNS = 16, Q6_CODE_WORDS = Q6_RUNS * Q6_RUN_WORDS };
 
-/* See tiled_q6_k.h. The scale stays at the end. */
+/* See tiled_blocks.h. The scale stays at the end. */
 static const uint8_t *reorder_q6_k(const uint8_t *block, uint8_t out[Q6_BYTES]) {
     uint32_t words[Q6_FACTOR_WORDS + Q6_CODE_WORDS], *word = words + Q6_FACTOR_WORDS;
     memcpy(words, block + sizeof(uint32_t[Q6_CODE_WORDS]), sizeof(uint32_t[Q6_FACTOR_WORDS]));
@@ -114,7 +126,9 @@ static void pack_blocks(uint8_t *tile, size_t lane, Format format, const uint8_t
     BlockParts parts = parts_of(info);
     uint8_t reordered[Q6_BYTES];
     for (int at = 0; at < columns; at += info->block_weights, stored += info->block_bytes) {
-        const uint8_t *block = format == FORMAT_Q6_K ? reorder_q6_k(stored, reordered) : stored;
+        const uint8_t *block = format == FORMAT_Q5_0   ? reorder_q5_0(stored, reordered)
+                               : format == FORMAT_Q6_K ? reorder_q6_k(stored, reordered)
+                                                       : stored;
         for (size_t i = 0; i < parts.words; i++, tile += sizeof(uint32_t[TILE_ROWS]))
             memcpy(tile + 4 * lane, block + parts.words_at + 4 * i, 4);
         memcpy(tile + parts.scale_bytes * lane, block + parts.scale_at, parts.scale_bytes);
@@ -246,13 +260,15 @@ static void read_q8(const Q8Block *block, int lane, int columns, float *restrict
     }
 }
 
-static void decode_q6_k(const uint8_t *block, float *out) {
-    int bias = format_info(FORMAT_Q6_K)->bias;
-    for (int index = 0; index < Q6_RUNS; index++) {
+static void decode_reordered(Format format, const uint8_t *block, float *out) {
+    const FormatInfo *info = format_info(format);
+    BlockView view = block_view(block, info->block_bytes, info->lead, NULL);
+    for (int index = 0; index < info->block_weights / RUN_WEIGHTS; index++) {
         BlockRun run;
-        unpack_tiled_q6_k(block_view(block, Q6_BYTES, 0, NULL), index / 2, index % 2, &run);
+        (format == FORMAT_Q5_0 ? unpack_tiled_q5_0 : unpack_tiled_q6_k)(view, index / 2, index % 2,
+                                                                        &run);
         for (int i = 0; i < RUN_WEIGHTS; i++)
-            *out++ = run.scale * (float)((int)(run.codes[i / 4] >> i % 4 * 8 & 255) - bias);
+            *out++ = run.scale * (float)((int)(run.codes[i / 4] >> i % 4 * 8 & 255) - info->bias);
     }
 }
 
@@ -266,8 +282,8 @@ static void read_blocks(Format format, const uint8_t *tile, size_t lane, int col
             memcpy(block + parts.words_at + 4 * i, tile + 4 * lane, 4);
         memcpy(block + parts.scale_at, tile + parts.scale_bytes * lane, parts.scale_bytes);
         tile += parts.scale_bytes * TILE_ROWS;
-        if (format == FORMAT_Q6_K)
-            decode_q6_k(block, out + at);
+        if (format == FORMAT_Q5_0 || format == FORMAT_Q6_K)
+            decode_reordered(format, block, out + at);
         else
             band_decode_row(&(Band){format, 1, info->block_weights, block, block, NULL}, 0,
                             out + at);

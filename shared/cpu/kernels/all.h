@@ -40,9 +40,9 @@
 
 #if defined(HAS_TILE_PAIRS)
 #include "cpu/kernels/tile_pairs.h"
-#define MATMUL_PAIR matmul_pair
+#define PAIR_MATMULS pair_matmuls
 #else
-#define MATMUL_PAIR NULL
+#define PAIR_MATMULS NULL
 #endif
 
 #define KERNEL_TABLE(table_name, test)                                                             \
@@ -50,7 +50,7 @@
         .name = (table_name), .is_supported = (test), .sum_of_squares = sum_of_squares,            \
         .scale = scale_row, .add_scaled = add_scaled, .glu = gated_unit, .soft_cap = soft_cap,     \
         .gate = gate_row, .top_k = top_k_row, .q8_parts = Q8_PARTS, .quantize = quantize,          \
-        .matmul = matmul, .matmul_pair = MATMUL_PAIR, .write_sums = write_sums,                    \
+        .matmul = matmul, .pair_matmuls = PAIR_MATMULS, .write_sums = write_sums,                  \
         .scatter_sums = scatter_sums, .narrow_kv = narrow_kv, .attend = ATTEND, .merge = merge,    \
         .convolve = convolve, .delta_step = delta_step, .layer_norm = layer_norm_row,              \
         .gelu = gelu_row, .attend_encoder = attend_encoder,                                        \

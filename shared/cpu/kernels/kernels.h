@@ -35,8 +35,8 @@ typedef struct {
  * come before each FP8_BLOCK columns.
  *
  * A block format keeps its own blocks, which may be wider. Each is [its whole words][TILE_ROWS],
- * then [TILE_ROWS] of the scale that is left over, if any. Q6_K's words are rearranged: see
- * tiled_q6_k.h. */
+ * then [TILE_ROWS] of the scale that is left over, if any. Q5_0 and Q6_K are rearranged: see
+ * tiled_blocks.h. */
 
 /* One block of one activation row. For float weights it is BLOCK_COLUMNS floats instead. */
 typedef struct {
@@ -71,6 +71,8 @@ typedef struct {
     int count;
     TileStream streams[STREAMS];
 } TileSet;
+
+typedef void Matmul(const TileSet *set, TileSums *sums);
 
 /* What becomes of a tile's sums: output = scale * sums, plus the output if it `adds`, plus bias. */
 typedef struct {
@@ -179,10 +181,9 @@ typedef struct {
     /* Writes a row's blocks `stride` apart, as this set's matmul with `format` wants them. */
     void (*quantize)(const float *x, int blocks, Format format, QuantBlock *out, int stride);
     /* sums[s][r] = stream s's tile * its row r */
-    void (*matmul)(const TileSet *set, TileSums *sums);
-    /* The same for the first stream's tile and the one after it. False, or NULL, if the set has no
-     * faster way for that. */
-    bool (*matmul_pair)(const TileSet *set, TileSums *sums);
+    Matmul *matmul;
+    /* By format, the same for the first stream's tile and the one after it. Either may be NULL. */
+    Matmul *const *pair_matmuls;
     void (*write_sums)(float (*sums)[TILE_ROWS], int rows, const TileOutput *out);
     /* totals[routed[r].row] += routed[r].weight * sums[r], where totals is [...][TILE_ROWS] */
     void (*scatter_sums)(TileSums sums, int rows, const RoutedRow *routed, float *totals);

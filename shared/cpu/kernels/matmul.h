@@ -321,8 +321,6 @@ BLOCK_FORMATS(DEFINE_BLOCK_MATMUL)
 
 /* Any format */
 
-typedef void Matmul(const TileSet *set, TileSums *sums);
-
 #define LIST_MATMUL(NAME, name, ...) [FORMAT_##NAME] = matmul_##name,
 
 static Matmul *const format_matmuls[FORMAT_COUNT] = {[FORMAT_F32] = matmul_f32,

@@ -48,6 +48,8 @@ INLINE void sweep_pair(void (*unpack)(const uint8_t *tile, size_t group, BlockRu
     const size_t tile_bytes = set->tile_bytes, blocks = set->blocks, share = tile_bytes / blocks;
     const QuantBlock *x = stream.activations;
     const uint8_t *ahead = stream.next;
+    EACH(t, 2)
+        memset(sums[t], 0, stream.rows * sizeof sums[t][0]);
     for (size_t b = 0; b < blocks; b++, x += stream.rows, ahead += share) {
         for (size_t at = 0; at < share; at += 64)
             EACH(t, 2)
@@ -85,7 +87,13 @@ INLINE void runs_of_nvfp4(const uint8_t *tile, size_t group, BlockRun runs[2]) {
     }
 }
 
-DEFINE_PAIR(nvfp4, NVFP4_BIAS, RUN_WEIGHTS)
+KERNEL void pair_nvfp4(const TileSet *set, TileSums *sums) {
+    const TileStream *stream = set->streams;
+    sweep_pair(runs_of_nvfp4, NVFP4_BIAS, RUN_WEIGHTS, set, sums);
+    EACH(t, 2)
+        apply_row_scales((const float *)(stream->tile + t * set->tile_bytes), NVFP4_SHRINK / 2,
+                         stream->rows, sums[t]);
+}
 
 #define DEFINE_BLOCK_PAIR(NAME, name, type, block_weights, bytes, lead, bias, largest, span)       \
     INLINE void runs_of_##name(const uint8_t *tile, size_t group, BlockRun runs[2]) {              \
@@ -105,16 +113,3 @@ static Matmul *const pair_matmuls[FORMAT_COUNT] = {
     [FORMAT_Q4_K] = pair_q4_k,   [FORMAT_Q5_K] = pair_q5_k,
     [FORMAT_Q6_K] = pair_q6_k,   [FORMAT_IQ4_XS] = pair_iq4_xs,
     [FORMAT_MXFP4] = pair_mxfp4, [FORMAT_INT4_G128] = pair_int4_g128};
-
-KERNEL bool matmul_pair(const TileSet *set, TileSums *sums) {
-    const TileStream *stream = set->streams;
-    if (!pair_matmuls[set->format])
-        return false;
-    EACH(t, 2)
-        memset(sums[t], 0, stream->rows * sizeof sums[t][0]);
-    pair_matmuls[set->format](set, sums);
-    for (size_t t = 0; t < 2 && set->format == FORMAT_NVFP4; t++)
-        apply_row_scales((const float *)(stream->tile + t * set->tile_bytes), NVFP4_SHRINK / 2,
-                         stream->rows, sums[t]);
-    return true;
-}

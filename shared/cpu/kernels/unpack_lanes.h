@@ -24,8 +24,9 @@ INLINE Floats block_real_from_bits(Words x) {
 }
 
 #include "backend/unpack.h"
-#include "cpu/kernels/tiled_q6_k.h"
+#include "cpu/kernels/tiled_blocks.h"
 
+#define unpack_q5_0 unpack_tiled_q5_0
 #define unpack_q6_k unpack_tiled_q6_k
 
 INLINE BlockView view_lanes(const uint8_t *block, size_t bytes, size_t lane,
