@@ -14,7 +14,7 @@ sanitize-check: venv
 # Compiled in one go from the few files that it needs, which takes seconds.
 TSAN_SOURCES := tests/unit/main.c tests/unit/shared/test_threads.c \
 	tests/unit/gateway/test_offload.c services/gateway/http/offload.c $(addprefix shared/base/,\
-	buffer.c error.c file.c log.c memory.c threads.c)
+	buffer.c error.c file.c log.c memory.c threads.c utf8.c)
 
 $(BUILD)/tests/threads-tsan: $(TSAN_SOURCES) $(wildcard shared/base/*.h)
 	@mkdir -p $(@D)

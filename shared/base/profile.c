@@ -143,6 +143,15 @@ void profile_describe(const char *format, ...) {
     FORMAT_INTO(span->detail, format);
 }
 
+void profile_label(uint64_t request, const char *ids) {
+    if (!profile_depth() || !*ids)
+        return;
+    ProfileSpan head = {.request = request, .name = PROFILE_LABEL};
+    buffer_add(&profiler->ended, &head, sizeof head);
+    size_t bytes = (strlen(ids) / sizeof head + 1) * sizeof head;
+    strncpy(buffer_extend(&profiler->ended, bytes), ids, bytes);
+}
+
 void profile_end(void) {
     Profiler *p = profiler;
     if (!p)

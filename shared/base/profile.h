@@ -21,6 +21,9 @@ void profile_end(void);
 /* Of the innermost span. */
 void profile_describe(const char *format, ...) PRINTF_LIKE(1, 2);
 
+/* In a span: gives the ids by which clients know a request, between spaces, for all its spans. */
+void profile_label(uint64_t request, const char *ids);
+
 typedef enum { PROFILE_OFF, PROFILE_PHASES, PROFILE_KERNELS } ProfileDepth;
 
 /* What is being recorded in the span that is open. */
@@ -60,3 +63,7 @@ typedef struct {
     uint64_t request;
     char name[32], detail[40];
 } ProfileSpan;
+
+/* A record of this name is a label. Its text follows it, in as many records as that fills with its
+ * NUL. */
+#define PROFILE_LABEL "label"

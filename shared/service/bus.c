@@ -40,6 +40,7 @@ static void begin_span(const char *verb, const Envelope *envelope) {
     pb_size_t tag = envelope->which_body;
     profile_begin(tag < COUNT_OF(names) && names[tag] ? names[tag] : "message", envelope->request);
     profile_describe("%s", verb);
+    profile_label(envelope->request, envelope->request_ids);
 }
 
 static int get_option(const Bus *bus, int name) {

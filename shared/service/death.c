@@ -168,6 +168,7 @@ static void on_crash(int number, siginfo_t *info, void *context) {
     Report report = begin_report(self.run_dir, self.role, self.record, cause.text, true);
     say_backtrace(&report);
     file_close(&report.fd);
+    log_finish();
 
     /* For a core dump, and the true status. A container's first process ignores it. */
     sigset_t own;

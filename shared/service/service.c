@@ -1,6 +1,7 @@
 #include "service/service.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <malloc.h>
 #include <sys/prctl.h>
 #include <unistd.h>
@@ -60,6 +61,7 @@ static int start_afresh(void) {
     Error error;
     bool is_read = file_read_text("/proc/self/cmdline", &words, &error);
     AUTO_FREE char **arguments = names_to_array(&words);
+    log_finish();
     closefrom(STDERR_FILENO + 1);
     if (is_read)
         execv("/proc/self/exe", arguments);
@@ -114,6 +116,21 @@ static bool is_still_among_peers(Service *service) {
     return is;
 }
 
+/* Before the work, so that the line is there if that is the end of the process. A message with no
+ * payload, like a Publish, only changes work that the service has. */
+static void log_work(const Message *message) {
+    const Envelope *envelope = message->envelope;
+    if (!message->payload_bytes || envelope->which_body == Envelope_publish_tag)
+        return;
+    for (const char *rest = envelope->request_ids; *rest; rest += *rest == ' ') {
+        int length = (int)strcspn(rest, " ");
+        RequestId id;
+        snprintf(id.text, sizeof id.text, "%.*s", length, rest);
+        log_request(LOG_INFO, &id, "took request %016" PRIx64, envelope->request);
+        rest += length;
+    }
+}
+
 static void on_message(void *context, const Message *message) {
     Service *service = context;
     const Envelope *envelope = message->envelope;
@@ -133,6 +150,7 @@ static void on_message(void *context, const Message *message) {
         is_still_among_peers(service);
     } else if (kind != Envelope_ask_vocabulary_tag || is_still_among_peers(service)) {
         watchdog_note_progress();
+        log_work(message);
         death_set_requests(&envelope->request, envelope->request != 0);
         service->handler(service->context, message);
         death_set_requests(NULL, 0);
@@ -196,6 +214,8 @@ static void on_deadline(evutil_socket_t fd, short what, void *service) {
 static void on_stop_signal(evutil_socket_t number, short what, void *argument) {
     (void)what;
     Service *service = argument;
+    if (!service->is_interrupted || number == SIGINT)
+        log_stop(number);
     service->is_interrupted = true;
     if (number == SIGINT || !has_requests_to_wait_for(service)) {
         service_stop(service);
@@ -212,7 +232,8 @@ static void on_stop_signal(evutil_socket_t number, short what, void *argument) {
 /* Until the loop runs, so that a long load can be interrupted. With no handler, a container's first
  * process would not get the signal at all. */
 static void exit_at_once(int number) {
-    (void)number;
+    log_stop(number);
+    log_finish();
     _exit(0);
 }
 
@@ -325,6 +346,7 @@ int service_main(Role role, int argc, char **argv, ServiceBody *body) {
         return 2;
     }
     log_configure(role_name(role), service.options.log_level);
+    log_start(LOG_TEXT);
     const Options *options = &service.options;
     if (!options->model || !options->run_dir) {
         log_error("--%s is required", options->model ? "run-dir" : "model");

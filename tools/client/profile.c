@@ -27,6 +27,11 @@ typedef struct {
 } Track;
 
 typedef struct {
+    uint64_t request;
+    char *ids;
+} Label;
+
+typedef struct {
     const char *run_dir, *output;
     const char *role, *model; /* NULL for all */
     ProfileDepth depth;
@@ -35,6 +40,8 @@ typedef struct {
 
     Track *processes; /* in the order that a request visits their roles */
     size_t count;
+    Label *labels; /* by request */
+    size_t label_count;
     double start_ms;
 } Capture;
 
@@ -50,6 +57,30 @@ static int by_start(const void *left, const void *right) {
 static int by_role(const void *left, const void *right) {
     const Track *a = left, *b = right;
     return a->role != b->role ? (int)a->role - (int)b->role : a->pid - b->pid;
+}
+
+static int by_request(const void *left, const void *right) {
+    const Label *a = left, *b = right;
+    return (a->request > b->request) - (a->request < b->request);
+}
+
+/* Leaves only spans among the process's records. */
+static void take_labels(Capture *capture, Track *process) {
+    const ProfileSpan *end = process->spans + process->count;
+    process->count = 0;
+    for (const ProfileSpan *record = process->spans; record < end; record++) {
+        if (strncmp(record->name, PROFILE_LABEL, sizeof record->name) != 0) {
+            process->spans[process->count++] = *record;
+            continue;
+        }
+        const char *ids = (const char *)(record + 1);
+        size_t room = (size_t)((const char *)end - ids), length = strnlen(ids, room);
+        if (length == room)
+            return;
+        capture->labels = xrealloc(capture->labels, (capture->label_count + 1) * sizeof(Label));
+        capture->labels[capture->label_count++] = (Label){record->request, xstrdup(ids)};
+        record += length / sizeof *record + 1;
+    }
 }
 
 static void entitle(Track *process, ProfileSpan *head) {
@@ -71,10 +102,12 @@ static void add_process(Capture *capture, int fd) {
     entitle(&process, &head);
     ssize_t bytes = read(fd, process.spans, status.st_size);
     process.count = (size_t)MAX(bytes, 0) / sizeof head;
+    bool is_full = process.count == PROFILE_MAX_SPANS;
+    take_labels(capture, &process);
     for (ProfileSpan *span = process.spans; span < process.spans + process.count; span++)
         span->name[sizeof span->name - 1] = span->detail[sizeof span->detail - 1] = '\0';
     qsort(process.spans, process.count, sizeof head, by_start);
-    if (process.count == PROFILE_MAX_SPANS)
+    if (is_full)
         log_warning(
             "the trace of %s ends early, at %d spans; try fewer --seconds, or --kernels off",
             head.name, PROFILE_MAX_SPANS);
@@ -100,6 +133,8 @@ static void gather(Capture *capture, uint64_t id) {
     }
     if (capture->count)
         qsort(capture->processes, capture->count, sizeof(Track), by_role);
+    if (capture->label_count)
+        qsort(capture->labels, capture->label_count, sizeof(Label), by_request);
 }
 
 static void record(Capture *capture, ProfileSwitch *control) {
@@ -137,7 +172,7 @@ static bool capture_take(Capture *capture, Error *error) {
 
 /* The trace, in Chrome's JSON format, which Perfetto opens. A process is a track of slices. A flow
  * of arrows joins the slices of one request, in the order of time. The names and details of spans
- * are the services' own words, and need no escaping. */
+ * are the services' own words, and need no escaping. Nor do request ids. */
 
 typedef struct {
     uint64_t request;
@@ -167,6 +202,12 @@ static void write_track(const Capture *capture, size_t track, FILE *out) {
                 (span->end_ms - span->start_ms) * 1e3, span->detail);
         if (span->request)
             fprintf(out, ",\"request\":\"%016" PRIx64 "\"", span->request);
+        const Label *label = capture->label_count
+                                 ? bsearch(&(Label){.request = span->request}, capture->labels,
+                                           capture->label_count, sizeof *label, by_request)
+                                 : NULL;
+        if (label)
+            fprintf(out, ",\"request_id\":\"%s\"", label->ids);
         fputs("}}", out);
     }
 }
@@ -386,5 +427,8 @@ Status profile_command(int count, char **arguments, Error *error) {
     for (size_t i = 0; i < capture.count; i++)
         free(capture.processes[i].spans);
     free(capture.processes);
+    for (size_t i = 0; i < capture.label_count; i++)
+        free(capture.labels[i].ids);
+    free(capture.labels);
     return ok ? STATUS_OK : STATUS_FAILED;
 }

@@ -500,6 +500,8 @@ static bool supervise(Supervisor *self, Error *error) {
             note_readiness(self);
         bool can_sleep = is_steady && self->has_been_ready && self->client < 0;
         LauncherEvent event = launcher_wait(&self->launcher, can_sleep ? -1 : POLL_MS, error);
+        if (event == LAUNCHER_STOP_ASKED)
+            log_stop(self->launcher.stop_signal);
         if (event == LAUNCHER_STOP_ASKED && !begin_to_drain(self))
             return true;
         if (event != LAUNCHER_CHILD_ENDED)
@@ -588,5 +590,8 @@ Status serve_command(int count, char **arguments, Error *error) {
     if (options.only_model)
         return usage_error(error, "--only-model is for a service that you start yourself");
     log_configure("serve", options.log_level);
-    return serve(&options, error) ? STATUS_OK : STATUS_FAILED;
+    log_start(LOG_TEXT);
+    bool ok = serve(&options, error);
+    log_finish();
+    return ok ? STATUS_OK : STATUS_FAILED;
 }

@@ -4,6 +4,7 @@
 #include <event2/buffer.h>
 #include <event2/listener.h>
 #include <fcntl.h>
+#include <math.h>
 #include <microhttpd.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
@@ -62,7 +63,10 @@ struct Connection {
     struct event *lingering;
     Exchange *exchange;
     double since_ms; /* when it began to wait for its client: for a head, a body or a read */
+    double began_ms; /* when the first line of its request came; 0 between requests */
+    char client[INET6_ADDRSTRLEN + 16]; /* with any scope */
     bool is_suspended, is_dropped;
+    bool is_cut_off; /* by us, to make room */
 };
 
 /* Running the library. It sends and closes only while it runs, and can't be run from its own
@@ -122,6 +126,11 @@ static void drop(Connection *connection) {
     resume(connection);
 }
 
+static void cut_off(Connection *connection) {
+    connection->is_cut_off = true;
+    drop(connection);
+}
+
 static size_t uploaded_bytes(const Exchange *exchange) {
     return exchange->body && !exchange->is_handled ? exchange->body->charged : 0;
 }
@@ -178,9 +187,10 @@ static void hold_unsent(Exchange *exchange, size_t bytes) {
         Exchange *slowest = costliest(server, unsent_bytes, exchange);
         if (!slowest)
             break;
-        log_warning("cut off the slowest of the clients that left %d MiB of responses unread",
+        log_request(LOG_WARNING, &slowest->id,
+                    "cut off the slowest of the clients that left %d MiB of responses unread",
                     UNSENT_BUDGET >> 20);
-        drop(slowest->connection);
+        cut_off(slowest->connection);
     }
 }
 
@@ -275,6 +285,7 @@ void exchange_send(Exchange *exchange, int status, const char *content_type, Buf
     exchange_add_header(exchange, "X-Content-Type-Options", "nosniff");
     exchange->status = status;
     exchange->whole = *body;
+    exchange->response_bytes = body->length;
     *body = (Buffer){0};
     end_deferral(exchange);
     hold_unsent(exchange, exchange->whole.length);
@@ -309,12 +320,14 @@ void exchange_send_events(Exchange *exchange, Span events) {
     if (!events.length || exchange->connection->is_dropped)
         return;
     if (exchange->unsent > MAX_UNSENT_BYTES) {
-        log_warning("cut off a client that left %d MiB of its stream unread",
+        log_request(LOG_WARNING, &exchange->id,
+                    "cut off a client that left %d MiB of its stream unread",
                     MAX_UNSENT_BYTES >> 20);
-        drop(exchange->connection);
+        cut_off(exchange->connection);
         return;
     }
     REQUIRE(evbuffer_add(exchange->stream, events.data, events.length) == 0);
+    exchange->response_bytes += events.length;
     hold_unsent(exchange, evbuffer_get_length(exchange->stream));
     timer_start(exchange->keep_alive, KEEP_ALIVE_MS);
     resume(exchange->connection);
@@ -326,6 +339,10 @@ void exchange_end_events(Exchange *exchange) {
 }
 
 /* The library's callbacks */
+
+static Connection *connection_of(struct MHD_Connection *peer) {
+    return MHD_get_connection_info(peer, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
+}
 
 static ssize_t read_stream(void *argument, uint64_t position, char *out, size_t room) {
     (void)position;
@@ -366,6 +383,21 @@ static const char *path_of(const char *target) {
     return authority ? strchrnul(authority + strlen("://"), '/') : target;
 }
 
+static void identify(Exchange *exchange, const char *method) {
+    exchange->parent = trace_parent_parse(exchange_header(exchange, "traceparent"));
+    exchange->id = request_id_choose(exchange_header(exchange, "X-Request-Id"), &exchange->parent);
+    exchange_add_header(exchange, "X-Request-Id", exchange->id.text);
+    if (!method[strspn(method, "ABCDEFGHIJKLMNOPQRSTUVWXYZ")])
+        snprintf(exchange->sent_method, sizeof exchange->sent_method, "%s", method);
+}
+
+/* Also makes the library tell of the request's end, even if it refuses the rest of the head. */
+static void *on_first_line(void *server, const char *target, struct MHD_Connection *peer) {
+    (void)server, (void)target;
+    connection_of(peer)->began_ms = clock_ms();
+    return NULL;
+}
+
 static enum MHD_Result begin_exchange(Connection *connection, const char *method,
                                       const char *target) {
     Exchange *exchange = connection->exchange = xmalloc(sizeof *exchange);
@@ -373,6 +405,7 @@ static enum MHD_Result begin_exchange(Connection *connection, const char *method
                            .path = path_of(target),
                            .connection = connection};
     connection->since_ms = clock_ms();
+    identify(exchange, method);
     const char *declared = exchange_header(exchange, "Content-Length").data;
     exchange->declared_bytes = declared ? strtoull(declared, NULL, 10) : 0;
     exchange->most_body_bytes = MAX_BODY_BYTES;
@@ -390,8 +423,7 @@ static enum MHD_Result on_progress(void *argument, struct MHD_Connection *peer, 
                                    size_t *piece_bytes, void **state) {
     (void)version, (void)state;
     const HttpServer *server = argument;
-    Connection *connection =
-        MHD_get_connection_info(peer, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
+    Connection *connection = connection_of(peer);
     Exchange *exchange = connection->exchange;
     if (connection->is_dropped || (server->is_closing && !(exchange && exchange->status)))
         return MHD_NO;
@@ -400,6 +432,7 @@ static enum MHD_Result on_progress(void *argument, struct MHD_Connection *peer, 
     if (*piece_bytes) {
         if (exchange->body)
             receive(exchange, piece, *piece_bytes);
+        exchange->received_bytes += *piece_bytes;
         *piece_bytes = 0;
         return MHD_YES;
     }
@@ -413,7 +446,33 @@ static enum MHD_Result on_progress(void *argument, struct MHD_Connection *peer, 
     return MHD_YES;
 }
 
-static void end_exchange(Connection *connection) {
+/* A request with no status gets nginx's for a client that has left. One whose head the library
+ * refused, or that never came whole, has no exchange. */
+static void log_access(const Connection *connection, enum MHD_RequestTerminationCode why) {
+    const Exchange *exchange = connection->exchange ?: &(Exchange){0};
+    const char *end = !connection->exchange                           ? "bad_head"
+                      : why == MHD_REQUEST_TERMINATED_COMPLETED_OK    ? ""
+                      : why == MHD_REQUEST_TERMINATED_TIMEOUT_REACHED ? "timed_out"
+                      : connection->is_cut_off                        ? "cut_off"
+                                                                      : "disconnected";
+    log_fields(
+        LOG_INFO,
+        LOG_FIELDS({"method", .text = exchange->sent_method}, {"path", .text = exchange->route},
+                   {"status", .number = connection->exchange ? exchange->status ?: 499 : NAN},
+                   {"fault", .text = exchange->fault ?: ""}, {"end", .text = end},
+                   {"duration_ms", .number = round(10 * (clock_ms() - connection->began_ms)) / 10},
+                   {"request_bytes", .number = (double)exchange->received_bytes},
+                   {"response_bytes", .number = (double)exchange->response_bytes},
+                   {"client", .text = connection->client},
+                   {"trace_id", .text = exchange->parent.trace_id},
+                   {"request_id", .text = exchange->id.text}),
+        "access");
+}
+
+static void end_exchange(Connection *connection, enum MHD_RequestTerminationCode why) {
+    if (connection->began_ms)
+        log_access(connection, why);
+    connection->began_ms = 0;
     Exchange *exchange = connection->exchange;
     if (!exchange)
         return;
@@ -433,8 +492,8 @@ static void end_exchange(Connection *connection) {
 
 static void on_completed(void *server, struct MHD_Connection *peer, void **state,
                          enum MHD_RequestTerminationCode why) {
-    (void)server, (void)state, (void)why;
-    end_exchange(MHD_get_connection_info(peer, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context);
+    (void)server, (void)state;
+    end_exchange(connection_of(peer), why);
 }
 
 /* Routes are matched as they were sent, which is how a proxy in front has judged them. */
@@ -480,7 +539,7 @@ static void on_connection(void *argument, struct MHD_Connection *peer, void **co
                           enum MHD_ConnectionNotificationCode code) {
     HttpServer *server = argument;
     if (code == MHD_CONNECTION_NOTIFY_CLOSED) {
-        end_exchange(*context);
+        end_exchange(*context, MHD_REQUEST_TERMINATED_WITH_ERROR);
         linger(*context);
         return;
     }
@@ -490,6 +549,9 @@ static void on_connection(void *argument, struct MHD_Connection *peer, void **co
         .fd = MHD_get_connection_info(peer, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd,
         .peer = peer,
         .since_ms = clock_ms()};
+    getnameinfo(MHD_get_connection_info(peer, MHD_CONNECTION_INFO_CLIENT_ADDRESS)->client_addr,
+                sizeof(struct sockaddr_in6), connection->client, sizeof connection->client, NULL, 0,
+                NI_NUMERICHOST);
     LIST_INSERT_HEAD(&server->connections, connection, link);
     server->connection_count++;
 }
@@ -512,7 +574,7 @@ static bool make_room(HttpServer *server) {
     if (idle && idle->lingering)
         free_connection(idle);
     else if (idle)
-        drop(idle);
+        cut_off(idle);
     /* Now, since the listener does not yield while clients keep coming. */
     run(server);
     return idle;
@@ -593,6 +655,7 @@ static struct MHD_Daemon *start_daemon(HttpServer *server) {
         on_progress, server,
         MHD_OPTION_NOTIFY_CONNECTION, on_connection, server,
         MHD_OPTION_NOTIFY_COMPLETED, on_completed, server,
+        MHD_OPTION_URI_LOG_CALLBACK, on_first_line, server,
         MHD_OPTION_UNESCAPE_CALLBACK, keep_escapes, NULL,
         MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)CONNECTION_BYTES,
         MHD_OPTION_CONNECTION_LIMIT, 2U * MAX_CONNECTIONS, /* ours comes first */
@@ -636,7 +699,7 @@ void http_close(HttpServer *server) {
         if (connection->lingering)
             free_connection(connection);
         else
-            drop(connection);
+            cut_off(connection);
     }
     MHD_stop_daemon(server->daemon);
     event_free(server->sweep);

@@ -1,11 +1,12 @@
 /* An HTTP server: libmicrohttpd on our event loop, with what that leaves out. It notices a client
  * that leaves while it waits, lets one that is still uploading read its refusal, and bounds the
- * memory of all connections together. Whoever is slowest makes room for the others. */
+ * memory of all connections together. Whoever is slowest makes room for the others. Each request
+ * gets an id, and a line in the log when it ends. */
 #pragma once
 
 #include <event2/event.h>
 
-#include "../reply/text.h"
+#include "request_id.h"
 
 /* An agent sends every screenshot of a conversation again with each turn. */
 enum { MAX_BODY_BYTES = 32 << 20, MAX_BODY_BYTES_WITH_IMAGES = 100 << 20 };
@@ -37,8 +38,17 @@ typedef struct {
     BodyStatus body_status;
     size_t declared_bytes;  /* of the body, or 0 */
     size_t most_body_bytes; /* MAX_BODY_BYTES, unless on_head raises it */
+    RequestId id;
+
+    /* For its line in the access log. The path is not logged as it came, since it could be any
+     * text. */
+    char route[96];
+    const char *fault; /* the name of one, or NULL */
 
     /* Private. */
+    TraceParent parent;
+    char sent_method[16];
+    size_t received_bytes, response_bytes;
     Connection *connection;
     Body *body;      /* while it is kept and has not been taken */
     bool is_handled; /* it has gone to on_request */

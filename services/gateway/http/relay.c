@@ -137,6 +137,8 @@ static void send_result(void *context) {
 
 static void send_event(Listener *listener, const Event *event) {
     Exchange *exchange = listener->exchange;
+    if (event->kind == EVENT_FAILED)
+        exchange->fault = fault_names[event->fault->kind].label;
     if (event->kind == EVENT_ACCEPTED && listener->response.streamed) {
         exchange_begin_events(exchange, on_silence);
         listener->is_streaming = true;

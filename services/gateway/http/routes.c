@@ -170,8 +170,30 @@ static const Route *route_at(const char *path) {
     return NULL;
 }
 
+static bool is_in_a_route(Span segment) {
+    for (const Route *route = routes; route < routes + COUNT_OF(routes); route++)
+        for (const char *at = route->path; *at; at = strchrnul(at + 1, '/'))
+            if (spans_equal((Span){at + 1, strcspn(at + 1, "/")}, segment))
+                return true;
+    return false;
+}
+
+/* For the log. A wrong base URL shows, but no word of the client's own, which may be a key. */
+static void describe_path(const char *path, char *out, size_t room) {
+    for (size_t used = 0; *path && used < room;) {
+        path += *path == '/';
+        Span segment = {path, strcspn(path, "/")};
+        path += segment.length;
+        if (!is_in_a_route(segment))
+            segment = span_of_text("*");
+        used +=
+            (size_t)snprintf(out + used, room - used, "/%.*s", (int)segment.length, segment.data);
+    }
+}
+
 static void refuse(const Api *api, Exchange *exchange, const Fault *fault) {
     api->monitor->faults[fault->kind]++;
+    exchange->fault = fault_names[fault->kind].label;
     if (!refuse_with_page(route_at(exchange->path), exchange, fault))
         relay_send_fault(exchange, dialect_at(exchange->path), fault);
 }
@@ -183,7 +205,8 @@ static bool add_cors_headers(const Api *api, const Caller *caller, Exchange *exc
     if (!access_lists_origin(&api->access, caller->origin))
         return false;
     exchange_add_header(exchange, "Access-Control-Allow-Origin", caller->origin.data);
-    exchange_add_header(exchange, "Access-Control-Expose-Headers", "Retry-After");
+    exchange_add_header(exchange, "Access-Control-Expose-Headers",
+                        "Retry-After, X-Request-Id, Request-Id");
     return true;
 }
 
@@ -223,6 +246,9 @@ static bool admit(const Api *api, const Route *route, const Caller *caller, Exch
 void routes_screen(void *context, Exchange *exchange) {
     const Api *api = context;
     const Route *route = route_at(exchange->path);
+    describe_path(exchange->path, exchange->route, sizeof exchange->route);
+    if (dialect_at(exchange->path) == &anthropic_dialect) /* where its clients look */
+        exchange_add_header(exchange, "Request-Id", exchange->id.text);
     EACH_MODEL(model, &api->models)
         if (route && route->models & GENERATORS && model->peers.model.image_processor.size)
             exchange->most_body_bytes = MAX_BODY_BYTES_WITH_IMAGES;
