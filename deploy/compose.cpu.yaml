@@ -49,6 +49,7 @@ x-options: &options
   COPPICE_SHARING:
   COPPICE_POWER_SENSORS:
   COPPICE_LOG_LEVEL:
+  COPPICE_LOG_FORMAT:
 
 x-container: &container
   image: coppice:cpu

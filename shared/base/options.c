@@ -252,6 +252,7 @@ static const Option table[] = {
     {"power-sensors", "auto|off|DIR", "auto", OTHER(power_sensors, KIND_NAME),
      "where a Jetson's power rails are; auto is /sys/class/hwmon, and off spares NVML too"},
     {"log-level", "debug|info|warning|error", "info", CHOICE(log_level), "least level to log"},
+    {"log-format", "text|json", "text", CHOICE(log_format), "json is an object on each line"},
 };
 
 _Static_assert(COUNT_OF(table) <= 64, "Options.given has a bit for each");

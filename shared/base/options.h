@@ -49,6 +49,7 @@ typedef struct Options {
     TreeShape draft_tree;
     Switch prefix_cache, reasoning, cuda_graphs, cuda_overlap;
     LogLevel log_level;
+    LogFormat log_format;
     uint64_t given, flagged; /* a bit for each option, for the functions below */
 
     /* Every --model. `model` is the source of the one at `model_index`. */

@@ -346,7 +346,7 @@ int service_main(Role role, int argc, char **argv, ServiceBody *body) {
         return 2;
     }
     log_configure(role_name(role), service.options.log_level);
-    log_start(LOG_TEXT);
+    log_start(service.options.log_format);
     const Options *options = &service.options;
     if (!options->model || !options->run_dir) {
         log_error("--%s is required", options->model ? "run-dir" : "model");

@@ -71,5 +71,6 @@ def test_those_in_a_pass_that_faulted_go_on_alone(serve, tmp_path):
     server.expects_faults = True
     with server:
         run_together(server)
-    named = [bool(re.search("was working on request", line)) for line in server.log.splitlines()]
+    reports = re.findall(r"prefill +error: .*", server.log)
+    named = ["was working on request" in line for line in reports]
     assert [len(list(lines)) for is_named, lines in groupby(named) if is_named] == [3, 1]

@@ -590,7 +590,7 @@ Status serve_command(int count, char **arguments, Error *error) {
     if (options.only_model)
         return usage_error(error, "--only-model is for a service that you start yourself");
     log_configure("serve", options.log_level);
-    log_start(LOG_TEXT);
+    log_start(options.log_format);
     bool ok = serve(&options, error);
     log_finish();
     return ok ? STATUS_OK : STATUS_FAILED;

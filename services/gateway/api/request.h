@@ -3,6 +3,7 @@
 
 #include "../reply/pieces.h"
 #include "base/json.h"
+#include "base/log.h"
 #include "bus.pb.h"
 #include "cuts.h"
 #include "image/prompt.h"
@@ -59,6 +60,7 @@ typedef struct RequestTrace RequestTrace;
 typedef struct Request Request;
 
 struct Request {
+    RequestId id;
     PromptKind kind;
     Buffer prompt;
     HistoryCuts cuts; /* that the prompt may have */

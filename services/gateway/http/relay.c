@@ -35,6 +35,7 @@ typedef struct {
     int holds;          /* the response, and the scheduler's Request */
 
     /* Reading */
+    RequestId id;
     const Route *route;
     Body *body;
     Candidate candidates[MAX_MODELS];
@@ -262,6 +263,7 @@ static void read_body(void *context) {
 
 static void schedule(Listener *listener) {
     Request *request = &listener->request;
+    request->id = listener->id;
     request->give_back = take_back;
     request->owner = listener;
     listener->holds++;
@@ -302,6 +304,7 @@ void relay_submit(Api *api, Exchange *exchange, const Route *route) {
         .api = api,
         .exchange = exchange,
         .holds = 1,
+        .id = exchange->id,
         .route = route,
         .body = exchange_take_body(exchange),
         .arrived_at = clock_ms(),

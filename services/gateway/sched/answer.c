@@ -375,12 +375,13 @@ bool answer_take(Answer *answer, int choice, const Generated *generated, Span lo
 static void log_usage(const Answer *answer, const char *outcome) {
     const Usage *usage = &answer->usage;
     int after_first = MAX(usage->reply_tokens - answer->request.choices, 0);
-    log_info("%s: prompt %d tokens (%d cached) in %.0f ms, reply %d tokens in %.0f ms "
-             "(%.1f tok/s, %.2f a round)",
-             outcome, usage->prompt_tokens, usage->cached_tokens, usage->prompt_ms,
-             usage->reply_tokens, usage->reply_ms,
-             usage->reply_ms > 0 ? 1e3 * after_first / usage->reply_ms : 0,
-             usage->rounds ? (double)after_first / usage->rounds : 0);
+    log_request(LOG_INFO, &answer->request.id,
+                "%s: prompt %d tokens (%d cached) in %.0f ms, reply %d tokens in %.0f ms "
+                "(%.1f tok/s, %.2f a round)",
+                outcome, usage->prompt_tokens, usage->cached_tokens, usage->prompt_ms,
+                usage->reply_tokens, usage->reply_ms,
+                usage->reply_ms > 0 ? 1e3 * after_first / usage->reply_ms : 0,
+                usage->rounds ? (double)after_first / usage->rounds : 0);
 }
 
 void answer_finish(Answer *answer, int choice, bool cut) {
@@ -419,8 +420,8 @@ void answer_give_ids(Answer *answer, const IdList *ids) {
 void answer_finish_pooling(Answer *answer) {
     Usage *usage = &answer->usage;
     usage->prompt_ms = answer->leased_at > 0 ? clock_ms() - answer->leased_at : 0;
-    log_info("pooled: %d inputs of %d tokens in %.0f ms", answer->request.inputs.count,
-             usage->prompt_tokens, usage->prompt_ms);
+    log_request(LOG_INFO, &answer->request.id, "pooled: %d inputs of %d tokens in %.0f ms",
+                answer->request.inputs.count, usage->prompt_tokens, usage->prompt_ms);
     if (answer->request.trace)
         answer->request.trace->usage = *usage;
     end_trace(answer, OUTCOME_STOP);
@@ -430,7 +431,7 @@ void answer_finish_pooling(Answer *answer) {
 void answer_fail(Answer *answer, Fault fault) {
     /* The text of a client's mistake may quote its prompt. */
     if (!answer->failed && (fault.kind == FAULT_INTERNAL || fault.kind == FAULT_UNAVAILABLE))
-        log_warning("a request failed: %s", fault.error.text);
+        log_request(LOG_WARNING, &answer->request.id, "a request failed: %s", fault.error.text);
     answer->failed = true;
     end_trace(answer, answer->handler ? OUTCOME_ERROR : OUTCOME_CANCELLED);
     emit(answer, (Event){.kind = EVENT_FAILED, .fault = &fault});

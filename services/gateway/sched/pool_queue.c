@@ -40,6 +40,7 @@ typedef struct PoolPass {
     PassInput *inputs;
     int count, tokens;
     int requests; /* that it was made from; the inputs of each are neighbours */
+    char ids[pb_membersize(Envelope, request_ids)]; /* theirs */
 } PoolPass;
 
 struct PoolQueue {
@@ -149,6 +150,7 @@ static bool send_piece(const PoolQueue *queue, PoolRequest *request, uint64_t to
     Envelope envelope = {.request = request->number = next_number(queue),
                          .which_body = Envelope_encode_batch_tag,
                          .encode_batch = inputs->settings};
+    strcpy(envelope.request_ids, request->answer->request.id.text);
     envelope.encode_batch.count = request->piece_inputs = count;
     if (peers_send(queue->peers, tokenizer, &envelope, span_of(&payload)))
         request->tokenizer = tokenizer;
@@ -212,6 +214,10 @@ static PoolRequest *choose_leader(PoolQueue *queue) {
 /* Adds the request's next inputs while they fit. */
 static void fill_pass(PoolPass *pass, PoolRequest *request, int rows) {
     int before = pass->count;
+    size_t used = strlen(pass->ids);
+    const char *id = request->answer->request.id.text;
+    if (used + 1 + strlen(id) >= sizeof pass->ids)
+        return;
     for (; request->next < request->inputs->count; request->next++) {
         int length = request->inputs->headers[request->next].length;
         if (request->states[request->next].is_sent)
@@ -224,7 +230,10 @@ static void fill_pass(PoolPass *pass, PoolRequest *request, int rows) {
         pass->inputs[pass->count++] = (PassInput){request, request->next};
         pass->tokens += length;
     }
-    pass->requests += pass->count > before;
+    if (pass->count == before)
+        return;
+    pass->requests++;
+    snprintf(pass->ids + used, sizeof pass->ids - used, "%s%s", used ? " " : "", id);
 }
 
 /* Rows that the leader leaves go to the others of its priority: first to those that end in them.
@@ -267,6 +276,7 @@ static bool send_pass(const PoolQueue *queue, const PoolPass *pass) {
     Envelope envelope = {.request = pass->number,
                          .which_body = Envelope_pool_job_tag,
                          .pool_job.count = pass->count};
+    strcpy(envelope.request_ids, pass->ids);
     return peers_send(queue->peers, pass->worker, &envelope, span_of(&payload));
 }
 
@@ -342,16 +352,19 @@ static bool is_lost(const Peers *peers, Role role, uint64_t peer) {
     return !member || (member->is_silent && other && !other->is_silent);
 }
 
-static void note_loss(const PoolQueue *queue, Role role, uint64_t number) {
-    queue->peers->resumes++;
-    log_info("request %016" PRIx64 " has lost its %s service, and goes on", number,
-             role_name(role));
+static void log_loss(const PoolRequest *request, Role role, uint64_t number) {
+    log_request(LOG_INFO, &request->answer->request.id,
+                "request %016" PRIx64 " has lost its %s service, and goes on", number,
+                role_name(role));
 }
 
 static void review_pass(const PoolQueue *queue, PoolPass *pass) {
     if (!is_lost(queue->peers, ROLE_PREFILL, pass->worker))
         return;
-    note_loss(queue, ROLE_PREFILL, pass->number);
+    queue->peers->resumes++;
+    for (const PassInput *input = pass->inputs; input < pass->inputs + pass->count; input++)
+        if (input->request && (input == pass->inputs || input->request != input[-1].request))
+            log_loss(input->request, ROLE_PREFILL, pass->number);
     if (!blame_suspects(queue->peers, ROLE_PREFILL, pass->worker, pass->number)) {
         take_back(pass);
         return;
@@ -365,7 +378,8 @@ static void review_request(const PoolQueue *queue, PoolRequest *request) {
     const Peers *peers = queue->peers;
     Answer *answer = request->answer;
     if (request->tokenizer && is_lost(peers, ROLE_TOKENIZER, request->tokenizer)) {
-        note_loss(queue, ROLE_TOKENIZER, request->number);
+        queue->peers->resumes++;
+        log_loss(request, ROLE_TOKENIZER, request->number);
         if (blame_suspects(peers, ROLE_TOKENIZER, request->tokenizer, request->number) &&
             ++request->faults == MAX_FAULTS)
             answer_fail(answer, fault_of_crashes(ROLE_TOKENIZER, request->number));

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "base/profile.h"
 #include "blame.h"
 #include "placement.h"
 
@@ -249,6 +250,7 @@ static void on_failure(Scheduler *scheduler, ChoiceJob *job, const Failure *fail
 static void on_answer(Scheduler *scheduler, ChoiceJob *job, const Message *message) {
     const Envelope *envelope = message->envelope;
     pb_size_t body = envelope->which_body;
+    profile_label(job->number, job->answer->request.id.text); /* it may be older than the profile */
     if (body == Envelope_failure_tag) {
         on_failure(scheduler, job, &envelope->failure);
     } else if (body == Envelope_encoded_tag && job->stage == ROLE_TOKENIZER) {
@@ -362,8 +364,9 @@ static void resume(Scheduler *scheduler, ChoiceJob *job, Role lost) {
         job_acquire(job, next_number(scheduler));
     }
     scheduler->peers->resumes++;
-    log_info("request %016" PRIx64 " has lost its %s service, and goes on as %016" PRIx64,
-             old_number, role_name(lost), job->number);
+    log_request(LOG_INFO, &job->answer->request.id,
+                "request %016" PRIx64 " has lost its %s service, and goes on as %016" PRIx64,
+                old_number, role_name(lost), job->number);
 }
 
 /* A decode worker gets its jobs from schedule(). */
