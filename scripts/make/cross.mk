@@ -3,9 +3,10 @@
 # make cross            the programs, in build/aarch64
 # make cross-check      also checks the NEON kernels, and serves one request, under qemu-user
 # make cross-cuda       the CUDA backend for a Thor, linked with NVIDIA's aarch64 libraries
-# make jetpack6-check   cross-check, and gpu/ for an Orin, with JetPack 6's compilers and headers
+# make jetpack6-check   cross-check, and the backend for an Orin, with JetPack 6's compilers and headers
 
-.PHONY: sysroot cross cross-check cross-cuda cross-cuda-libraries jetpack6 cross-jetpack6 jetpack6-check
+.PHONY: sysroot cross cross-check cross-cuda cross-cuda-libraries
+.PHONY: jetpack6 cross-jetpack6 jetpack6-check
 
 CROSS_BUILD = $(BUILD)/aarch64
 SYSROOT ?= $(abspath $(BUILD))/sysroot-arm64
@@ -45,18 +46,25 @@ cross-cuda: sysroot cross-cuda-libraries
 
 JETPACK6 ?= $(abspath $(BUILD))/jetpack6
 JETPACK6_BUILD = $(CROSS_BUILD)-jetpack6
+JETPACK6_CUDA_LIBRARIES ?= $(CROSS_CUDA_LIBRARIES)-jetpack6
+JETPACK6_CUDA_LIBRARY = $(JETPACK6_BUILD)/lib/libcoppice-cuda.so
 
-jetpack6: $(JETPACK6)/unpacked
+jetpack6: $(JETPACK6)/unpacked $(JETPACK6_CUDA_LIBRARIES)/libcublasLt.so
+
+$(JETPACK6_CUDA_LIBRARIES)/libcublasLt.so:
+	scripts/fetch-arm64-cuda $(@D) 12.6
 
 $(JETPACK6)/unpacked: scripts/fetch-jetpack6
 	scripts/fetch-jetpack6 $(JETPACK6)
 	touch $@
 
-# The programs are linked and run with the sysroot's newer builds of the same libraries.
+# The programs are linked and run with the sysroot's newer builds of the same libraries. CUDA 12's
+# runtime differs between Jetsons and servers, so the backend loads the board's own.
 cross-jetpack6: sysroot jetpack6
 	+PATH=$(JETPACK6)/bin:$$PATH $(call cross_make,$(JETPACK6_BUILD),-11) \
 		CPPFLAGS='-isystem $(JETPACK6)/include' NVCC=$(JETPACK6)/cuda/bin/nvcc CUDA_ARCHS=87 \
-		$(call cross_programs,$(JETPACK6_BUILD)) cuda-objects
+		CUDA_LIB_DIR=$(JETPACK6_CUDA_LIBRARIES) CUDA_RUN_DIR=/usr/local/cuda/lib64 \
+		CUDA_RUNTIME=-l:libcudart.so.12 $(call cross_programs,$(JETPACK6_BUILD)) $(JETPACK6_CUDA_LIBRARY)
 
 jetpack6-check: cross-jetpack6
 	scripts/check-emulated $(JETPACK6_BUILD) $(SYSROOT)

@@ -36,6 +36,7 @@ else
 CUDA_HOME := $(abspath $(dir $(realpath $(shell command -v $(NVCC))))..)
 CUDA_LIB_DIR := $(wildcard $(CUDA_HOME)/lib64)
 CUDA_RUN_DIR := $(CUDA_LIB_DIR)
+CUDA_RUNTIME := -lcudart_static
 CUDA_CPPFLAGS := -I. $(if $(filter /usr,$(CUDA_HOME)),,-isystem $(CUDA_HOME)/include)
 
 # An older toolkit, such as JetPack 6's, does not know the newer targets. CUDA 12.8 has none for a
@@ -87,7 +88,7 @@ $(CUDA_LIBRARY): $(CUDA_OBJECTS) $(SHARED) gpu/exports.map
 	@mkdir -p $(@D)
 	$(LINK_BACKEND) -o $@ $(CUDA_OBJECTS) $(SHARED) \
 		$(CUDA_LIB_DIR:%=-L%) $(CUDA_RUN_DIR:%=-Xlinker -rpath=%) \
-		-lcublasLt -lcudart_static -ldl -lrt -lm
+		-lcublasLt $(CUDA_RUNTIME) -ldl -lrt -lm
 
 cuda: $(CUDA_LIBRARY)
 cuda-objects: $(CUDA_OBJECTS)

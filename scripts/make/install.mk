@@ -2,7 +2,7 @@
 # make uninstall
 # make deb         a package with a systemd unit, for the distribution that it is built on
 
-.PHONY: install uninstall deb
+.PHONY: install install-docs uninstall deb
 
 PREFIX ?= /usr/local
 
@@ -16,13 +16,16 @@ INSTALLED_PROGRAMS := $(PROGRAMS) $(BUILD)/bin/coppice-check
 INSTALLED_BACKEND := $(strip $(if $(NVCC),$(CUDA_LIBRARY),\
 	$(if $(filter file,$(origin NVCC)),$(wildcard $(CUDA_LIBRARY)))))
 
-install: $(INSTALLED_PROGRAMS) $(if $(NVCC),$(CUDA_LIBRARY))
+install: install-docs $(INSTALLED_PROGRAMS) $(if $(NVCC),$(CUDA_LIBRARY))
 	umask 022 && mkdir -p "$(INSTALL_BIN)"
 	install -D -t "$(INSTALL_HOME)/bin" $(INSTALLED_PROGRAMS)
 	ln -sfr -t "$(INSTALL_BIN)" $(PROGRAMS:$(BUILD)/%="$(INSTALL_HOME)/%")
 	rm -f "$(INSTALL_HOME)/lib/$(notdir $(CUDA_LIBRARY))"
 	$(if $(INSTALLED_BACKEND),install -D -m 644 -t "$(INSTALL_HOME)/lib" $(INSTALLED_BACKEND),\
 		@echo "Installed without the CUDA backend.")
+
+# What is the same for every architecture, and so goes into `make packages` too.
+install-docs:
 	install -D -m 644 -t "$(INSTALL_DOCS)" README.md
 	install -D -m 644 -t "$(INSTALL_DOCS)/docs" docs/*.md
 	install -D -m 644 -t "$(INSTALL_DOCS)/docs/reference" docs/reference/*.md
