@@ -54,7 +54,7 @@ x-options: &options
 x-container: &container
   image: coppice:cpu
   pull_policy: never # `download` builds it
-  user: "10001:10001"
+  user: "10001:${MODELS_GID:-10001}"
   init: true
   read_only: true
   tmpfs: [/tmp]

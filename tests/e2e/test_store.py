@@ -10,7 +10,7 @@ import huggingface_hub
 import pytest
 
 from mocks import MockHub, checksum, run
-from test_download import CONFIG, MODEL_FOLDER, NEEDED, SIZE, WEIGHTS
+from test_download import CONFIG, GGUFS, MODEL_FOLDER, NEEDED, SIZE, WEIGHTS
 
 MODEL = MockHub.MODEL
 OLD = "abcd0123" * 5
@@ -146,6 +146,12 @@ def test_inspect_says_before_a_download_what_it_says_after(store, random_model):
     assert not store.folder.exists() and not list(store.scratch.iterdir())
     store("download", MODEL)
     assert store("inspect", MODEL, *flags).splitlines()[1:] == before[1:]
+
+
+def test_inspect_takes_a_gguf_model_by_its_tag(store):
+    store.hub.files = GGUFS
+    output = store("inspect", f"hf.co/{MODEL}:Q8_0", "--backend", "cpu", "--threads", 1)
+    assert "8 GB   fits" in output and not any(map(store.hub.fetches, GGUFS))
 
 
 def test_inspect_names_the_model_that_it_refuses(store):
