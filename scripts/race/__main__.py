@@ -49,7 +49,7 @@ def read_arguments() -> argparse.Namespace:
     add("--only", choices=EVENTS, action="append", help="run that event; it may be repeated")
     add("--trace", type=existing, metavar="FILE", help="without one, there is no replay")
     add("--conversations", default="19", metavar="LIST", help="of the trace")
-    add("--turns", type=positive, default=5, metavar="N", help="of each")
+    add("--turns", type=positive, default=4, metavar="N", help="of each")
     add("--max-tokens", type=positive, default=128, metavar="N", help="in a reply of the replay")
     add("--depth", type=natural, default=8192, metavar="N", help="of the deep runs; 0 for none")
     add("--repeats", type=positive, default=3, metavar="N", help="of each start and each pass")

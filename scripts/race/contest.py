@@ -63,7 +63,7 @@ class Contest:
 
     @contextmanager
     def recording(
-        self, event: str, who: Contender, setting: str
+        self, event: str, who: Contender, setting: str, may_refuse: bool = False
     ) -> Iterator[Callable[[Figures], None]]:
         """A run that fails is noted, and the race goes on."""
 
@@ -75,7 +75,9 @@ class Contest:
         except subprocess.TimeoutExpired:
             record({}, "stopped, since a peer's run has been faster")
         except RaceError as error:
-            record({}, f"failed: {error}")
+            record({}, f"{'left out' if may_refuse else 'failed'}: {error}")
+        except KeyError as error:
+            record({}, f"failed: a reply lacks {error}")
 
     def plain_settings(self) -> list[tuple[Contender, str]]:
         """The peers', fastest first as far as that is known."""
@@ -131,12 +133,24 @@ class Contest:
             for drafts in [*(peer.head if self.has_head else []), *peer.drafting, ""]:
                 yield peer, f"{setting} {drafts}".strip()
 
+    def least_replay_seconds(self, who: Contender) -> float:
+        """What its prefill alone would take, at its best speed."""
+        replays = self.results.of_peers(self.model, "replay")
+        passes = self.results.of_peers(self.model, "depth 0")
+        tokens = min((run.figures["prefill_tokens"] for run in replays), default=0.0)
+        speeds = [run.figures["prefill_per_s"] for run in passes if run.server == who.name]
+        return tokens / max(speeds, default=float("inf"))
+
     def play_replay(self) -> None:
         """A peer's run is stopped once it has taken longer than another's."""
         for who, setting in [(self.ours, ""), *self.replay_settings()]:
             runs = self.results.of_peers(self.model, "replay")
             totals = [run.figures["turn_ms"] * run.figures["turns"] / 1000 for run in runs]
             seconds = min(totals) + CLIENT_SECONDS if totals else None
+            if seconds and self.least_replay_seconds(who) > seconds:
+                note = "left out, since its prefill alone takes longer than a peer's run"
+                self.results.add(Run(self.model, "replay", who.name, setting, {}, note))
+                continue
             with (
                 self.recording("replay", who, setting) as record,
                 self.start(who, f"{setting} {who.unmapped}", self.context) as server,
@@ -145,7 +159,8 @@ class Contest:
                 record(events.replay(self.ours.program, server, self.rules.replay, seconds))
 
     def time_chats(self) -> None:
-        """The peers run their plain settings, and the one that won the replay."""
+        """The peers run their plain settings, and the one that won the replay, if they can
+        draft for several requests."""
         settings = self.plain_settings()
         replays = self.results.of_peers(self.model, "replay")
         for run in sorted(replays, key=lambda run: run.figures["turn_ms"])[:1]:
@@ -154,7 +169,7 @@ class Contest:
         slots = len(events.CHATS_AT_ONCE)
         for who, setting in [(self.ours, ""), *settings]:
             with (
-                self.recording("chats", who, setting) as record,
+                self.recording("chats", who, setting, setting not in who.plain) as record,
                 self.start(who, setting, SHORT_CONTEXT, slots) as server,
             ):
                 events.first_token(server)

@@ -71,10 +71,13 @@ def speed(server: Server, depth: int, repeats: int) -> Figures:
     for first in ORDINARY_IDS[:repeats]:
         prompt = [*past, first, *generator.choices(ORDINARY_IDS, k=PROMPT_TOKENS - 1)]
         timings = complete(server, prompt, REPLY_TOKENS + 1)  # the first comes of the prefill
-        if not PROMPT_TOKENS - 8 <= timings["prompt_n"] <= PROMPT_TOKENS + 64:
+        if not PROMPT_TOKENS - 8 <= timings["prompt_n"] <= 3 * PROMPT_TOKENS:  # from a snapshot
             raise RaceError(f"{timings['prompt_n']} tokens were prefilled, not {PROMPT_TOKENS}")
         prefill.append(1000 * timings["prompt_n"] / timings["prompt_ms"])
-        decode.append(1000 * (timings["predicted_n"] - 1) / timings["predicted_ms"])
+        if timings["predicted_n"] > 1:  # a peer may ignore only one of the stop tokens
+            decode.append(1000 * (timings["predicted_n"] - 1) / timings["predicted_ms"])
+    if not decode:
+        raise RaceError("no reply had more than one token, so there is no decode to time")
     return {"prefill_per_s": statistics.median(prefill), "decode_per_s": statistics.median(decode)}
 
 
@@ -117,6 +120,7 @@ def replay(
     figures = {
         "turn_ms": report["latency_ms"]["mean"],
         "turns": report["completed_turns"],
+        "prefill_tokens": report["prompt_tokens"] - report["cached_tokens"],
         "output_tokens": report["output_tokens"],
         "cache_share": report["cache_share"],
         "prefill_per_s": report["prefill_tokens_per_s"],
