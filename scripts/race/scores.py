@@ -27,8 +27,10 @@ def remark(name: str, ours: Run, theirs: Run | None) -> str:
     if name == "together_per_s":
         return f"{own[name] / own['alone_per_s']:.2f} times one at a time"
     if name == "turn_ms" and theirs:
-        tokens = own["output_tokens"], theirs.figures["output_tokens"]
-        return "{:.0f} and {:.0f} tokens generated".format(*tokens)
+        tokens = [
+            f[key] for key in ("prefill_tokens", "output_tokens") for f in (own, theirs.figures)
+        ]
+        return "{:.0f} and {:.0f} tokens prefilled, {:.0f} and {:.0f} generated".format(*tokens)
     return ""
 
 
