@@ -40,6 +40,7 @@ static bool serve(Gateway *gateway, HttpServer *http, Error *error) {
                     options->published_host ? options->published_host : options->host);
     bool ok = served_open(&api->models, service, error);
     api->monitor = monitor_new(options, &api->models);
+    api->responses = response_store_new(STORE_BYTES);
     relay_open(api, service->events);
     if (ok) {
         struct event *check = timer_every(service->events, CHECK_MS, on_check, gateway);
@@ -55,6 +56,7 @@ static bool serve(Gateway *gateway, HttpServer *http, Error *error) {
     http_close(http); /* which tells the waiting clients why they get no reply */
     served_close(&api->models);
     offload_free(api->offload);
+    response_store_free(api->responses);
     monitor_free(api->monitor);
     return ok;
 }

@@ -174,12 +174,6 @@ def test_a_reply_that_fills_the_context_says_so(messages, limit):
     assert reply.prompt_tokens + reply.reply_tokens == CONTEXT
 
 
-def test_a_stored_response_is_refused_by_name(server):
-    with pytest.raises(openai.BadRequestError) as refusal:
-        server.client.responses.create(model="any", input="Hi", previous_response_id="resp_1")
-    assert refusal.value.param == "previous_response_id"
-
-
 def test_every_refusal_under_messages_has_anthropics_shape(server):
     with pytest.raises(anthropic.AuthenticationError) as refusal:
         Messages(server, "wrong").ask(HELLO)

@@ -195,6 +195,28 @@ def test_an_image_that_only_decoding_shows_to_be_broken_gets_a_400(server, strea
     server.wait_for_no_leases()
 
 
+def test_a_history_that_is_cut_loses_the_images_of_its_oldest_turns(server):
+    def shown(seed):
+        return user(
+            {
+                "type": "input_image",
+                "image_url": image_part(picture(64, 64, seed))["image_url"]["url"],
+            }
+        )
+
+    def usage(*items):
+        body = {"input": items, "truncation": "auto"} | GREEDY
+        return server.post("/v1/responses", body).json["usage"]
+
+    cut = usage(shown(1), {"role": "assistant", "content": "x" * 40_000}, shown(2))
+    alone = usage(shown(2))
+    assert cut["input_tokens"] == alone["input_tokens"]
+    assert (
+        alone["input_tokens_details"]["cached_tokens"]
+        > alone["input_tokens_details"]["image_tokens"]
+    )
+
+
 def test_a_workers_death_loses_no_image(server):
     message = user(image_part(picture(640, 480, seed=3)), text("Describe it."))
     server.wait_for_no_leases()

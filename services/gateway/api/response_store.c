@@ -40,9 +40,13 @@ static int compare_entries(const void *a, const void *b) {
     return strcmp(((const Entry *)a)->id, ((const Entry *)b)->id);
 }
 
-#define EACH_ENTRY(entry, response)                                                                \
-    for (Entry *entry = (Entry *)(response)->entries.data;                                         \
-         (char *)entry < (response)->entries.data + (response)->entries.length; entry++)
+static Entry *first_entry(const StoredResponse *response) {
+    return (Entry *)response->entries.data;
+}
+
+static Entry *entries_end(const StoredResponse *response) {
+    return first_entry(response) + response->entries.length / sizeof(Entry);
+}
 
 /* Under the lock */
 
@@ -63,8 +67,8 @@ static void release(StoredResponse *response) {
 }
 
 static void remove_response(ResponseStore *store, StoredResponse *response) {
-    EACH_ENTRY(entry, response)
-    tdelete(entry, &store->index, compare_entries);
+    for (Entry *entry = first_entry(response); entry < entries_end(response); entry++)
+        tdelete(entry, &store->index, compare_entries);
     TAILQ_REMOVE(&store->used, response, link);
     buffer_free(&response->entries);
     buffer_free(&response->body);
@@ -146,8 +150,8 @@ void response_store_publish(StoredResponse *response, const char *id, Span body)
     charge(response,
            sizeof *response + response->items.capacity + response->body.capacity + index_bytes);
     shrink_to(store, store->most_bytes);
-    EACH_ENTRY(entry, response)
-    REQUIRE(tsearch(entry, &store->index, compare_entries));
+    for (Entry *entry = first_entry(response); entry < entries_end(response); entry++)
+        REQUIRE(tsearch(entry, &store->index, compare_entries));
     TAILQ_INSERT_TAIL(&store->used, response, link);
     response->holds++;
     pthread_mutex_unlock(&store->lock);

@@ -41,6 +41,8 @@ typedef struct {
     Candidate candidates[MAX_MODELS];
     ServedModel *model; /* once it is chosen */
     double arrived_at;
+    size_t history_bytes; /* of the stored conversation that it continues, once that is known */
+    bool is_postponed;    /* to the thread for so many bytes */
     bool is_read;
     Fault fault;
 
@@ -193,6 +195,7 @@ static bool reserve_memory(Listener *listener) {
     for (int i = 0; i < images->count; i++)
         files += images->files[i].bytes.length;
     size_t text = listener->body->text.length - MIN(files / 3 * 4, listener->body->text.length);
+    text += listener->history_bytes;
     /* The text is in the prompt, and again in a message or in a response that repeats it. */
     size_t bytes = files + 2 * text + json_memory(listener->request.tools) +
                    json_memory(listener->request.constraint) + listener->request.inputs.bytes;
@@ -248,16 +251,28 @@ static bool read_for_model(Listener *listener, Field body) {
                                &listener->response);
 }
 
+/* A short body may continue a long conversation, and must not hold up other short ones. */
+static bool postpone(Listener *listener, Field body) {
+    bool is_known = listener->history_bytes;
+    StoredResponse *previous = response_store_hold(
+        listener->response.store, field_text(field_member(body, "previous_response_id")));
+    listener->history_bytes = response_store_history_bytes(previous);
+    response_store_release(previous);
+    listener->is_postponed = !is_known && listener->history_bytes > SMALL_WORK_BYTES;
+    return listener->is_postponed;
+}
+
 /* Off the loop. */
 static void read_body(void *context) {
     Listener *listener = context;
     Field body = {0};
+    listener->is_postponed = false;
     listener->is_read = check_running(listener->api, &listener->fault) &&
                         field_parse(span_of(&listener->body->text), &body, &listener->fault) &&
-                        choose_model(listener, body) && read_for_model(listener, body) &&
-                        reserve_memory(listener);
+                        !postpone(listener, body) && choose_model(listener, body) &&
+                        read_for_model(listener, body) && reserve_memory(listener);
     json_object_put(body.value);
-    if (!listener->is_read)
+    if (!listener->is_read && !listener->is_postponed)
         free_contents(listener);
 }
 
@@ -284,6 +299,11 @@ static void schedule(Listener *listener) {
 
 static void on_read(void *context) {
     Listener *listener = context;
+    if (listener->is_postponed) {
+        offload_run(listener->api->offload, listener->body->text.length + listener->history_bytes,
+                    read_body, on_read, listener);
+        return;
+    }
     body_free(listener->body);
     if (listener->is_read && check_running(listener->api, &listener->fault))
         schedule(listener);
@@ -300,15 +320,17 @@ static void describe_model(const ServedModel *model, Candidate *candidate) {
 
 void relay_submit(Api *api, Exchange *exchange, const Route *route) {
     Listener *listener = xmalloc(sizeof *listener);
-    *listener = (Listener){
-        .api = api,
-        .exchange = exchange,
-        .holds = 1,
-        .id = exchange->id,
-        .route = route,
-        .body = exchange_take_body(exchange),
-        .arrived_at = clock_ms(),
-        .response = {.dialect = route->dialect, .id = random_entropy(), .created = time(NULL)}};
+    *listener = (Listener){.api = api,
+                           .exchange = exchange,
+                           .holds = 1,
+                           .id = exchange->id,
+                           .route = route,
+                           .body = exchange_take_body(exchange),
+                           .arrived_at = clock_ms(),
+                           .response = {.dialect = route->dialect,
+                                        .id = random_entropy(),
+                                        .created = time(NULL),
+                                        .store = routes_store(api, exchange)}};
     for (int i = 0; i < api->models.count; i++)
         describe_model(&api->models.all[i], &listener->candidates[i]);
     api->unanswered++;

@@ -1,6 +1,5 @@
 #include "routes.h"
 
-#include <math.h>
 #include <stdio.h>
 
 #include "base/random.h"
@@ -49,8 +48,6 @@ static void send_page(Exchange *exchange, int status) {
 
 /* Routes that the gateway answers alone */
 
-static void refuse(const Api *api, Exchange *exchange, const Fault *fault);
-
 static Caller caller_of(const Exchange *exchange) {
     return (Caller){.host = exchange_header(exchange, "Host"),
                     .origin = exchange_header(exchange, "Origin"),
@@ -62,25 +59,9 @@ static Caller caller_of(const Exchange *exchange) {
                     .has_own_page_header = exchange_header(exchange, OWN_PAGE_HEADER).data};
 }
 
-/* Until a model has loaded, its context is not known. */
-static void serve_models(const Api *api, Exchange *exchange) {
-    AUTO(buffer_free) Buffer json = {0};
-    Fault fault;
-    bool has_any = false;
-    json_printf(&json, "{'object':'list','data':[");
-    EACH_MODEL(model, &api->models) {
-        double context = model->peers.model.context ?: NAN;
-        has_any |= peers_is_ready(&model->peers, false, &fault);
-        json_printf(&json,
-                    "{'id':'%s','object':'model','created':%ld,'owned_by':'coppice',"
-                    "'max_model_len':%g,'context_length':%g,'task':'%s'},",
-                    model->name, (long)api->monitor->started, context, context, served_task(model));
-    }
-    json_printf(&json, "]}");
-    if (has_any)
-        exchange_send_json(exchange, 200, &json);
-    else
-        refuse(api, exchange, &fault);
+StoreView routes_store(const Api *api, const Exchange *exchange) {
+    Caller caller = caller_of(exchange);
+    return response_store_view(api->responses, access_key_of(&caller));
 }
 
 /* A model's name may be a path, which is not for those who lack the key. */
@@ -97,7 +78,7 @@ static void serve_status(const Api *api, Exchange *exchange) {
     int index = 0;
     Fault fault = {.kind = FAULT_INVALID, "model"};
     if (name && !options_require_model(api->options, name, &index, &fault.error)) {
-        refuse(api, exchange, &fault);
+        routes_refuse(api, exchange, &fault);
         return;
     }
     Buffer json = {0};
@@ -137,6 +118,8 @@ static const Route routes[] = {
     {"POST", "/v1/responses", &responses_dialect, .read = responses_read, GENERATORS},
     {"POST", "/v1/responses/input_tokens", &responses_dialect, .read = responses_read_count,
      GENERATORS},
+    {"GET", "/v1/responses/resp_*", &responses_dialect, .serve = serve_response},
+    {"DELETE", "/v1/responses/resp_*", &responses_dialect, .serve = delete_response},
     {"POST", "/v1/messages", &anthropic_dialect, .read = anthropic_read_message, GENERATORS},
     {"POST", "/v1/messages/count_tokens", &anthropic_dialect, .read = anthropic_read_count,
      GENERATORS},
@@ -147,27 +130,63 @@ static const Route routes[] = {
     {"POST", "/tokenize", &openai_dialect, .read = openai_read_tokenize, ALL_MODELS},
     {"POST", "/detokenize", &openai_dialect, .read = openai_read_detokenize, ALL_MODELS},
     {"GET", "/v1/models", &openai_dialect, .serve = serve_models},
+    {"GET", "/v1/models/**", &openai_dialect, .serve = serve_model},
     {"GET", "/health", &openai_dialect, .serve = serve_health, .needs_no_key = true},
     {"GET", "/metrics", &openai_dialect, .serve = serve_metrics},
     {"GET", "/status", &openai_dialect, .serve = serve_status},
     {"GET", "/", &openai_dialect, .serve = serve_page},
 };
 
-/* That of the route at `path`, or else of one above it. */
-static const Dialect *dialect_at(const char *path) {
-    for (const Route *route = routes; route < routes + COUNT_OF(routes); route++) {
-        size_t length = strlen(route->path);
-        if (strncmp(route->path, path, length) == 0 && (!path[length] || path[length] == '/'))
-            return route->dialect;
+/* Without what a base URL adds by mistake: doubled and last slashes, and a second /v1. */
+static Buffer tidy(const char *path) {
+    Buffer out = {0};
+    while (*(path += strspn(path, "/"))) {
+        Span segment = {path, strcspn(path, "/")};
+        path += segment.length;
+        if (!span_equals(segment, "v1") || !span_equals(span_of(&out), "/v1"))
+            buffer_printf(&out, "/%.*s", BYTES_OF(segment));
     }
-    return &openai_dialect;
+    return out;
 }
 
-static const Route *route_at(const char *path) {
+static bool matches(const char *pattern, const char *path) {
+    size_t fixed = strcspn(pattern, "*");
+    if (!pattern[fixed])
+        return strcmp(pattern, path) == 0;
+    return strncmp(pattern, path, fixed) == 0 && (pattern[fixed + 1] || !strchr(path + fixed, '/'));
+}
+
+/* The one for its method, or else any at its path. A path is tidied only if it was sent under /v1/,
+ * so that a proxy in front has judged it as one of the API's. */
+static const Route *route_of(const Exchange *exchange) {
+    AUTO(buffer_free) Buffer tidied = tidy(exchange->path);
+    bool is_api = span_starts_with(span_of_text(exchange->path), "/v1/");
+    const Route *found = NULL;
     for (const Route *route = routes; route < routes + COUNT_OF(routes); route++)
-        if (strcmp(route->path, path) == 0)
+        if (matches(route->path, is_api ? tidied.data : exchange->path) &&
+            (!found || strcmp(route->method, exchange->method) == 0))
+            found = route;
+    return found;
+}
+
+/* For a path that has none: the first whose own ends alike, apart from /v1. */
+static const Route *route_meant_by(const char *path) {
+    AUTO(buffer_free) Buffer tidied = tidy(path);
+    for (const Route *route = routes; route < routes + COUNT_OF(routes); route++) {
+        size_t skipped = span_starts_with(span_of_text(route->path), "/v1/") ? strlen("/v1") : 0;
+        if (span_ends_with(span_of(&tidied), route->path + skipped))
             return route;
+    }
     return NULL;
+}
+
+const Dialect *routes_dialect(const Exchange *exchange) {
+    const Route *route = route_of(exchange);
+    if (route && route->read)
+        return route->dialect;
+    bool is_anthropic = exchange_header(exchange, "anthropic-version").data ||
+                        (!route && strstr(exchange->path, "/messages"));
+    return is_anthropic ? &anthropic_dialect : &openai_dialect;
 }
 
 static bool is_in_a_route(Span segment) {
@@ -191,11 +210,11 @@ static void describe_path(const char *path, char *out, size_t room) {
     }
 }
 
-static void refuse(const Api *api, Exchange *exchange, const Fault *fault) {
+void routes_refuse(const Api *api, Exchange *exchange, const Fault *fault) {
     api->monitor->faults[fault->kind]++;
     exchange->fault = fault_names[fault->kind].label;
-    if (!refuse_with_page(route_at(exchange->path), exchange, fault))
-        relay_send_fault(exchange, dialect_at(exchange->path), fault);
+    if (!refuse_with_page(route_of(exchange), exchange, fault))
+        relay_send_fault(exchange, routes_dialect(exchange), fault);
 }
 
 /* Lets a listed origin's page read the response, a refusal too. False for any other caller. */
@@ -214,7 +233,7 @@ static void answer_preflight(Exchange *exchange) {
     const char *asked = exchange_header(exchange, "Access-Control-Request-Headers").data;
     if (asked)
         exchange_add_header(exchange, "Access-Control-Allow-Headers", asked);
-    exchange_add_header(exchange, "Access-Control-Allow-Methods", "GET, POST");
+    exchange_add_header(exchange, "Access-Control-Allow-Methods", "GET, POST, DELETE");
     exchange_add_header(exchange, "Access-Control-Max-Age", "600");
     exchange_send(exchange, 204, NULL, &(Buffer){0});
 }
@@ -230,24 +249,54 @@ static bool check_body(const Exchange *exchange, Fault *fault) {
                      "slowest. Try again shortly.");
 }
 
+static bool check_encoding(const Exchange *exchange, Fault *fault) {
+    static const char *const plain[][2] = {{"Content-Encoding", "identity"},
+                                           {"Transfer-Encoding", "chunked"}};
+    for (size_t i = 0; i < COUNT_OF(plain); i++) {
+        Span sent = exchange_header(exchange, plain[i][0]);
+        if (sent.length && (sent.length != strlen(plain[i][1]) ||
+                            strncasecmp(sent.data, plain[i][1], sent.length) != 0))
+            return fault_set(fault, FAULT_ENCODING,
+                             "The body has the %s '%.40s'; send it uncompressed.", plain[i][0],
+                             sent.data);
+    }
+    return true;
+}
+
+static Fault fault_of_path(const char *path) {
+    const Route *meant = route_meant_by(path);
+    if (!meant)
+        return fault_of(FAULT_ROUTE, "There is no route %.200s.", path);
+    return fault_of(FAULT_ROUTE,
+                    "There is no route %.200s. Did you mean %s? The base URL is "
+                    "http://HOST:PORT/v1 for OpenAI's clients, and http://HOST:PORT for others.",
+                    path, meant->path);
+}
+
 static bool admit(const Api *api, const Route *route, const Caller *caller, Exchange *exchange,
                   Fault *fault) {
     if (!check_body(exchange, fault) ||
         !((route && route->needs_no_key) || access_check_key(&api->access, caller, fault)))
         return false;
-    if (!route)
-        return fault_set(fault, FAULT_ROUTE, "There is no route %.200s.", exchange->path);
+    if (!route) {
+        *fault = fault_of_path(exchange->path);
+        return false;
+    }
     if (strcmp(route->method, exchange->method) == 0)
-        return true;
-    exchange_add_header(exchange, "Allow", route->method);
-    return fault_set(fault, FAULT_METHOD, "%s takes only %s.", route->path, route->method);
+        return !route->read || check_encoding(exchange, fault);
+    AUTO(buffer_free) Buffer methods = {0};
+    for (const Route *other = routes; other < routes + COUNT_OF(routes); other++)
+        if (strcmp(other->path, route->path) == 0)
+            buffer_printf(&methods, "%s%s", methods.length ? ", " : "", other->method);
+    exchange_add_header(exchange, "Allow", buffer_text(&methods));
+    return fault_set(fault, FAULT_METHOD, "%s takes only %s.", route->path, buffer_text(&methods));
 }
 
 void routes_screen(void *context, Exchange *exchange) {
     const Api *api = context;
-    const Route *route = route_at(exchange->path);
+    const Route *route = route_of(exchange);
     describe_path(exchange->path, exchange->route, sizeof exchange->route);
-    if (dialect_at(exchange->path) == &anthropic_dialect) /* where its clients look */
+    if (routes_dialect(exchange) == &anthropic_dialect) /* where its clients look */
         exchange_add_header(exchange, "Request-Id", exchange->id.text);
     EACH_MODEL(model, &api->models)
         if (route && route->models & GENERATORS && model->peers.model.image_processor.size)
@@ -259,7 +308,7 @@ void routes_screen(void *context, Exchange *exchange) {
     Fault fault;
     if (!access_check_site(&api->access, &caller, &fault) ||
         !(is_preflight || admit(api, route, &caller, exchange, &fault)))
-        refuse(api, exchange, &fault);
+        routes_refuse(api, exchange, &fault);
     else if (is_preflight)
         answer_preflight(exchange);
     else if (route->read)
@@ -268,11 +317,11 @@ void routes_screen(void *context, Exchange *exchange) {
 
 void routes_handle(void *context, Exchange *exchange) {
     Api *api = context;
-    const Route *route = route_at(exchange->path);
+    const Route *route = route_of(exchange);
     REQUIRE(route);
     Fault fault;
     if (!check_body(exchange, &fault))
-        refuse(api, exchange, &fault);
+        routes_refuse(api, exchange, &fault);
     else if (route->read)
         relay_submit(api, exchange, route);
     else

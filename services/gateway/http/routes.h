@@ -15,6 +15,7 @@ typedef struct {
     Access access;
     ServedModels models;
     Monitor *monitor;
+    ResponseStore *responses;
 
     /* The relay's, which outlives the schedulers. */
     Offload *offload;
@@ -29,7 +30,7 @@ enum { GENERATORS = 1 << TASK_GENERATE, EMBEDDERS = 1 << TASK_EMBED, RERANKERS =
 enum { ALL_MODELS = GENERATORS | EMBEDDERS | RERANKERS };
 
 typedef struct {
-    const char *method, *path;
+    const char *method, *path; /* a last * stands for an id, and ** for one with slashes */
     const Dialect *dialect;
     RequestReader *read; /* this or `serve` */
     unsigned models;     /* that can answer it, with `read` */
@@ -40,6 +41,19 @@ typedef struct {
 /* For HttpConfig, whose context is an Api. */
 void routes_screen(void *context, Exchange *exchange);
 void routes_handle(void *context, Exchange *exchange);
+
+/* In which a refusal is written, and a list of models. */
+const Dialect *routes_dialect(const Exchange *exchange);
+void routes_refuse(const Api *api, Exchange *exchange, const Fault *fault);
+
+StoreView routes_store(const Api *api, const Exchange *exchange);
+
+/* resources.c */
+
+void serve_models(const Api *api, Exchange *exchange);
+void serve_model(const Api *api, Exchange *exchange);
+void serve_response(const Api *api, Exchange *exchange);
+void delete_response(const Api *api, Exchange *exchange);
 
 /* relay.c */
 
