@@ -143,7 +143,7 @@ class Server:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env={"XDG_STATE_HOME": str(self._state)} | self.env,
+                env={"XDG_STATE_HOME": str(self._state), "COPPICE_WEIGHT_CACHE": "off"} | self.env,
             )
 
     def start(self):

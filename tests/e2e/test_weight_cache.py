@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import Server
+from harness import Server, wait_until
 
 HIT = "from the weight cache"
 
@@ -26,6 +26,7 @@ def answer(build, folder):
         with Server(build, model, *common, *flags) as server:
             body = {"prompt": [5, 6, 7], "max_tokens": 2, "temperature": 0, "logprobs": 2}
             reply = server.post("/v1/completions", body).json["choices"][0]
+            wait_until(lambda: HIT in server.log or "next start" in server.log, "the save")
         return reply, server.log
 
     return run
