@@ -63,11 +63,12 @@ def test_one_grep_finds_a_request_in_each_service_across_a_death(build, random_m
             assert reply.result().headers["X-Request-Id"] == "turn-7"
     found = [line.split(None, 2) for line in server.log.splitlines() if "turn-7" in line]
     assert all(datetime.fromisoformat(time).tzinfo for time, _, _ in found)
-    stages = ["cache", "prefill", "decode", "gateway"]
-    assert [role for _, role, _ in found] == ["tokenizer", *stages, *stages, "gateway"]
-    assert "has lost its decode service" in found[4][2]
-    assert found[-1][2].startswith("access method=POST path=/v1/completions status=200 ")
-    assert f"it was working on request {found[3][2].split()[2]}" in server.log
+    stages = ["cache", "prefill", "decode"]
+    assert [role for _, role, _ in found if role != "gateway"] == ["tokenizer", *stages, *stages]
+    loss, usage, access = [text for _, role, text in found if role == "gateway"]
+    assert "has lost its decode service" in loss and "prompt 3 tokens" in usage
+    assert access.startswith("access method=POST path=/v1/completions status=200 ")
+    assert f"it was working on request {loss.split()[1]}" in server.log
     assert re.search(r"prefill +stopping on SIGINT", server.log)
 
 
@@ -108,7 +109,7 @@ def test_requests_that_share_a_pass_keep_their_ids_in_the_log_and_the_profile(se
         ({}, "[0-9a-f]{32}"),
         ({"x-request-id": "Root=1-a;b/c+d%s"}, r"Root=1-a;b/c\+d%s"),
         ({"traceparent": f"00-{TRACE}-{PARENT}-01"}, f"{TRACE}-{PARENT}"),
-        ({"traceparent": f"01-{TRACE}-{PARENT}-01-more"}, f"{TRACE}-{PARENT}"),
+        ({"traceparent": f"01-{TRACE}-{PARENT[::-1]}-01-more"}, f"{TRACE}-{PARENT[::-1]}"),
         ({"traceparent": f"00-{TRACE}-{'0' * 16}-01"}, "[0-9a-f]{32}"),
         ({"traceparent": f'00-{TRACE[1:]}"-{PARENT}-01'}, "[0-9a-f]{32}"),
         *[({"X-Request-Id": bad}, "[0-9a-f]{32}") for bad in ("x" * 129, "a b", 'a"', "é", "\x1b")],
@@ -173,7 +174,7 @@ def test_a_log_that_nobody_reads_holds_up_nothing(build, random_model, tmp_path_
                 logged += "access" in line
                 dropped = re.search(r"dropped (\d+) lines", line)
                 logged += int(dropped[1]) if dropped else 0
-                if logged == 3000:
+                if logged >= 3000:
                     break
             gateway.terminate()
             assert "stopping on SIGTERM" in gateway.stderr.read()
