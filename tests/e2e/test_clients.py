@@ -77,7 +77,7 @@ def test_only_its_own_key_finds_a_response_and_only_while_it_is_stored(server):
     assert kept.id[-16:] not in server.get("/status").text + server.log
 
 
-# Truncation
+# Lengths
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 
@@ -124,6 +124,14 @@ def test_a_long_stored_conversation_is_cut_but_a_last_message_never_is(server):
     assert second.usage.input_tokens < CONTEXT
     with pytest.raises(openai.BadRequestError, match="maximum context"):
         create(server.client, input=turns(2) + [user("x" * CONTEXT)], truncation="auto")
+
+
+def test_a_message_of_no_tokens_fills_the_cache(server):
+    asked = {"model": "any", "messages": [user("Warm this prompt up.")]}
+    messages = Messages(server).client.messages
+    empty = messages.create(max_tokens=0, **asked)
+    assert (empty.content, empty.stop_reason, empty.usage.output_tokens) == ([], "max_tokens", 0)
+    assert messages.create(max_tokens=1, **asked).usage.input_tokens == 1
 
 
 # Models

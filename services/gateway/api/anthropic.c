@@ -184,9 +184,8 @@ static const char *stop_reason(const ReplyEvent *event) {
     int limit = event->response->max_tokens;
     const Choice *choice = event->choice;
     if (choice->finish == FINISH_LENGTH)
-        return limit && event->cause->usage->reply_tokens >= limit
-                   ? "max_tokens"
-                   : "model_context_window_exceeded";
+        return event->cause->usage->reply_tokens >= limit ? "max_tokens"
+                                                          : "model_context_window_exceeded";
     /* A stream can't take back a malformed call, and "tool_use" would have clients run it. */
     bool all_ended = true;
     for (int i = 0; i < choice->count; i++)

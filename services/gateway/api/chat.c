@@ -1,5 +1,6 @@
 /* The rules by which every dialect's settings and conversation become a Request. */
 #include <ctype.h>
+#include <limits.h>
 
 #include "base/random.h"
 #include "base/utf8.h"
@@ -95,9 +96,10 @@ static void read_lengths(const Reading *reading, Request *request) {
     Field most = reading->settings[SETTING_MAX_TOKENS];
     Field least = field_member(reading->body, "min_tokens");
     bool is_raw = reading->endpoint == ENDPOINT_COMPLETIONS;
-    request->no_reply = is_raw && is_number(most, 0);
-    if (!is_number(most, -1))
-        request->max_tokens = field_count(most, !is_raw, is_raw ? DEFAULT_COMPLETION_TOKENS : 0);
+    /* These two APIs take 0, to score a prompt or to cache it. */
+    request->no_reply = (is_raw || reading->endpoint == ENDPOINT_MESSAGES) && is_number(most, 0);
+    if (!is_number(most, -1) && !request->no_reply)
+        request->max_tokens = field_count(most, 1, is_raw ? DEFAULT_COMPLETION_TOKENS : 0);
     request->min_tokens = field_count(least, 0, 0);
     if ((request->max_tokens || request->no_reply) && request->min_tokens > request->max_tokens)
         field_invalid(least, "may be at most 'max_tokens', which is %d", request->max_tokens);
@@ -160,7 +162,7 @@ void generation_read(Reading *reading) {
     read_salt(field_member(body, "cache_salt"), &request->salt);
     response->is_chat = reading->endpoint != ENDPOINT_COMPLETIONS;
     response->has_logprobs = request->logprobs;
-    response->max_tokens = request->max_tokens;
+    response->max_tokens = request->no_reply ? 0 : request->max_tokens ?: INT_MAX;
     if (request->encode_only)
         return;
     response->streamed = field_flag(field_member(body, "stream"), false);

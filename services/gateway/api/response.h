@@ -50,7 +50,7 @@ typedef struct {
     bool streamed, hides_reasoning, is_chat, has_logprobs;
     /* Random if it is stored, or 0. Logs and the status show `id`, so that alone opens nothing. */
     uint64_t secret;
-    int max_tokens;    /* 0: none was set */
+    int max_tokens;    /* INT_MAX if none was set */
     char *asked_model; /* as the client named it, if the dialect repeats that */
     bool usage_apart;  /* stream_options.include_usage */
     Choice *choices;

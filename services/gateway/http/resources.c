@@ -1,6 +1,7 @@
 /* The routes that list, give or delete what the server has: its models and its stored responses. */
 #include <math.h>
 #include <microhttpd.h>
+#include <stdio.h>
 
 #include "routes.h"
 
@@ -27,7 +28,7 @@ static void write_model(const Api *api, const ServedModel *model, bool for_anthr
 static bool find_model(const Api *api, const char *name, const char *field, int *index,
                        Fault *fault) {
     *fault = (Fault){.kind = FAULT_MISSING, .code = "model_not_found"};
-    strcpy(fault->field, field);
+    snprintf(fault->field, sizeof fault->field, "%s", field);
     return options_require_model(api->options, name, index, &fault->error);
 }
 

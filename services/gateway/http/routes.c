@@ -289,7 +289,8 @@ static bool admit(const Api *api, const Route *route, const Caller *caller, Exch
         if (strcmp(other->path, route->path) == 0)
             buffer_printf(&methods, "%s%s", methods.length ? ", " : "", other->method);
     exchange_add_header(exchange, "Allow", buffer_text(&methods));
-    return fault_set(fault, FAULT_METHOD, "%s takes only %s.", route->path, buffer_text(&methods));
+    return fault_set(fault, FAULT_METHOD, "%.200s takes only %s.", exchange->path,
+                     buffer_text(&methods));
 }
 
 void routes_screen(void *context, Exchange *exchange) {

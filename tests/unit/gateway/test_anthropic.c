@@ -134,7 +134,7 @@ static const struct {
      "messages[0].content[0].source.content[0]"},
     {"{" USER ", 'n': 2}", "n"},
     {"{" USER ", 'logprobs': true}", "logprobs"},
-    {"{" USER ", 'max_tokens': 0}", "max_tokens"},
+    {"{" USER ", 'max_tokens': -2}", "max_tokens"},
     {"{" USER ", 'stop_sequences': ['a', 1]}", "stop_sequences[1]"},
     {"{" USER ", 'container': 'c'}", "container"},
     {"{" USER ", 'thinking': {'type': 'enabled', 'budget_tokens': 'x'}}", "thinking.budget_tokens"},
