@@ -24,7 +24,7 @@ SANITIZE_FLAGS = $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=a
 	-fno-omit-frame-pointer -Wno-format-truncation)
 PROJECT_LDFLAGS = -pthread -Wl,--as-needed $(SANITIZE_FLAGS)
 LIBS = -lprotobuf-nanopb -lzmq -levent -lmicrohttpd -ljson-c -lpcre2-8 -lutf8proc -lxxhash \
-	-lcurl -lcrypto -ljpeg -lpng -lwebpdemux -lwebp -ldl -lm
+	-lcurl -lcrypto -ljpeg -lpng -lwebpdemux -lwebp -ledit -ldl -lm
 
 objects_of = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
 sources_in = $(wildcard $(1)/*.c $(1)/*/*.c $(1)/*/*/*.c)

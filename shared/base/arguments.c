@@ -7,17 +7,19 @@
 
 #include "base/memory.h"
 
-const char *argument_part(const char *text, size_t length) {
-    static char **copies; /* which keeps them reachable, for a leak checker */
+const char *argument_keep(char *text) {
+    static char **kept; /* and so reachable, for a leak checker */
     static size_t count;
+    kept = xrealloc(kept, (count + 1) * sizeof *kept);
+    return kept[count++] = text;
+}
+
+const char *argument_part(const char *text, size_t length) {
     while (length && isspace((unsigned char)*text))
         text++, length--;
     while (length && isspace((unsigned char)text[length - 1]))
         length--;
-    if (!text[length])
-        return text;
-    copies = xrealloc(copies, (count + 1) * sizeof *copies);
-    return copies[count++] = xasprintf("%.*s", (int)length, text);
+    return text[length] ? argument_keep(xasprintf("%.*s", (int)length, text)) : text;
 }
 
 const char *argument_trim(const char *text) {
@@ -85,6 +87,8 @@ static const char *name_of(const Flag *flag) {
 }
 
 static bool assign(const Flag *flag, const char *text, Error *error) {
+    if (flag->is_on)
+        return (*flag->is_on = !text) || error_set(error, "--%s takes no value", name_of(flag));
     if (!text)
         return error_set(error, "--%s needs a value: %s", name_of(flag), flag->value);
     char *end;
@@ -153,8 +157,10 @@ bool arguments_scan(const Syntax *syntax, const Flag *more, int count, char **ar
             continue;
         }
         int length = (int)strcspn(text, "=");
-        const char *value = text[length] ? text + length + 1 : ++i < count ? arguments[i] : NULL;
         const Flag *flag = find_flag((const Flag *[]){syntax->flags, more}, text, length, error);
+        const char *value = text[length] ? text + length + 1 : NULL;
+        if (!value && flag && !flag->is_on && ++i < count)
+            value = arguments[i];
         ok = flag && assign(flag, value ? argument_trim(value) : NULL, error);
     }
     return ok;

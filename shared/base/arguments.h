@@ -1,5 +1,5 @@
-/* What a program is told: its command line and its variables. Every flag
- * has a value: `--name value` or `--name=value`.
+/* What a program is told: its command line and its variables. A flag
+ * has a value, `--name value` or `--name=value`, unless it is a switch.
  *
  * Texts come without the blanks around them, such as the CR of a script or a .env from Windows, and
  * last as long as the process. For the main thread. */
@@ -9,6 +9,7 @@
 
 const char *argument_trim(const char *text);
 const char *argument_part(const char *text, size_t length); /* trimmed too */
+const char *argument_keep(char *text);                      /* takes over one from the heap */
 bool argument_asks_for_help(const char *text);
 
 /* NULL if it is unset or blank, since Compose may pass an unset variable as an empty one. */
@@ -38,13 +39,14 @@ typedef struct {
     int count;
 } Repeats;
 
-/* Exactly one of the four targets is set, and holds the default. */
+/* Exactly one of the targets is set, and holds the default. */
 typedef struct {
     const char *name, *value, *help;
     const char **text;
     int *count;     /* 1 or more */
     double *number; /* 0 or more */
     Repeats *repeats;
+    bool *is_on; /* a switch, whose `value` is empty */
 } Flag;
 
 typedef struct Syntax {
@@ -56,6 +58,7 @@ typedef struct Syntax {
     Buffer *operands;        /* or takes any number of them, each after a space */
     struct Options *options; /* takes the other flags, as options of the server */
     const char *epilogue;    /* the foot of --help */
+    bool operand_is_model;   /* the operand stands for a --model */
     bool takes_models;       /* otherwise it has the last --model, or the first of COPPICE_MODEL */
 } Syntax;
 

@@ -1,47 +1,15 @@
-#include "base/options.h"
+/* The table of options, and their values as text. */
+#include "base/option_table.h"
 
 #include <ctype.h>
-#include <fnmatch.h>
 #include <inttypes.h>
 #include <stddef.h>
 #include <string.h>
-#include <unistd.h>
 #include <utf8proc.h>
 
 #include "base/arguments.h"
 #include "base/file.h"
 #include "base/memory.h"
-
-#define PREFIX "COPPICE_"
-
-typedef enum {
-    KIND_TEXT,
-    KIND_NAME, /* a text that may also be auto or off, in any case */
-    KIND_FOLDER,
-    KIND_KEY,
-    KIND_COUNT,
-    KIND_CHOICE,
-    KIND_SIZE,
-    KIND_TREE,
-} OptionKind;
-
-/* Whether a value may be given as NAME=VALUE, for one model. */
-typedef enum {
-    SCOPE_SERVER,
-    SCOPE_MODEL,
-    SCOPE_CHECKPOINT, /* and what suits a chat model would not suit an encoder */
-} Scope;
-
-typedef struct {
-    const char *name;
-    const char *value; /* for --help; a choice takes its words from here, in enum order */
-    const char *fallback;
-    OptionKind kind;
-    size_t offset;
-    int least, most;
-    const char *help;
-    Scope scope;
-} Option;
 
 /* Values */
 
@@ -71,6 +39,15 @@ static bool scan_count(const char **text, int least, int most, int *out) {
     return number >= least && number <= most;
 }
 
+static bool parse_count(const Option *option, const char *text, int *count, Error *error) {
+    bool ok = scan_count(&text, 0, option->most, count);
+    if (ok && option->kind == KIND_TOKENS && tolower((unsigned char)*text) == 'k')
+        text++, *count *= 1024;
+    return (ok && !*text && *count >= option->least && *count <= option->most) ||
+           error_set(error, "expected a whole number from %d to %d%s", option->least, option->most,
+                     option->kind == KIND_TOKENS ? ", where 4k is 4096" : "");
+}
+
 /* Empty past the last. It ends at a | or a NUL. */
 static const char *choice_at(const Option *option, int index) {
     const char *choice = option->value;
@@ -79,12 +56,18 @@ static const char *choice_at(const Option *option, int index) {
     return choice;
 }
 
-static bool scan_choice(const Option *option, const char *text, int *index) {
-    const char *choice;
-    for (*index = 0; *(choice = choice_at(option, *index)); ++*index)
-        if (strcspn(choice, "|") == strlen(text) && strncasecmp(choice, text, strlen(text)) == 0)
+static bool parse_choice(const Option *option, const char *text, int *index, Error *error) {
+    Suggestion meant = {.typed = text, .length = strlen(text)};
+    AUTO_FREE char *words = xstrdup(option->value);
+    char *rest = words;
+    *index = 0;
+    for (const char *choice; (choice = strsep(&rest, "|")); ++*index) {
+        if (strcasecmp(choice, text) == 0)
             return true;
-    return false;
+        suggestion_offer(&meant, choice);
+    }
+    return meant.best ? error_set(error, "expected %s; did you mean %s?", option->value, meant.best)
+                      : error_set(error, "expected %s", option->value);
 }
 
 static bool parse_size(const char *text, uint64_t *bytes, Error *error) {
@@ -116,12 +99,10 @@ static bool parse_tree(const char *text, TreeShape *shape, Error *error) {
 static bool parse_value(Options *options, const Option *option, const char *text, Error *error) {
     void *field = (char *)options + option->offset;
     OptionKind kind = option->kind;
-    if (kind == KIND_COUNT)
-        return (scan_count(&text, option->least, option->most, field) && !*text) ||
-               error_set(error, "expected a whole number from %d to %d", option->least,
-                         option->most);
+    if (kind == KIND_COUNT || kind == KIND_TOKENS)
+        return parse_count(option, text, field, error);
     if (kind == KIND_CHOICE)
-        return scan_choice(option, text, field) || error_set(error, "expected %s", option->value);
+        return parse_choice(option, text, field, error);
     if (kind == KIND_SIZE)
         return parse_size(text, field, error);
     if (kind == KIND_TREE)
@@ -146,6 +127,7 @@ static char *print_value(const Options *options, const Option *option) {
     const char *const *text = field, *choice;
     switch (option->kind) {
     case KIND_COUNT:
+    case KIND_TOKENS:
         return *number >= option->least ? xasprintf("%d", *number) : NULL;
     case KIND_CHOICE:
         choice = choice_at(option, *number);
@@ -164,10 +146,12 @@ static char *print_value(const Options *options, const Option *option) {
 
 #define TEXT(field) .kind = KIND_TEXT, offsetof(Options, field), 0, 0
 #define COUNT(field, least, most) .kind = KIND_COUNT, offsetof(Options, field), least, most
+#define TOKENS(field, least, most) .kind = KIND_TOKENS, offsetof(Options, field), least, most
 #define CHOICE(field) .kind = KIND_CHOICE, offsetof(Options, field), 0, 0
 #define OTHER(field, which) .kind = which, offsetof(Options, field), 0, 0
 
-static const Option table[] = {
+/* --model is first, since other values may name a model. */
+const Option option_table[] = {
     {"model", "MODEL", NULL, TEXT(model),
      "a folder, a GGUF file, or a Hugging Face name; repeat it to serve several, and "
      "give NAME=MODEL to name one"},
@@ -199,10 +183,11 @@ static const Option table[] = {
      SCOPE_CHECKPOINT},
     {"kv-dtype", "fp8|f16|auto", "auto", CHOICE(kv_type),
      "format of the KV cache; auto takes fp8 where the model's keys suit it", SCOPE_CHECKPOINT},
-    {"context", "N", NULL, COUNT(context, 2, MAX_CONTEXT),
-     "most tokens in a prompt and its reply; by default the model's, up to 32768, or what fits",
+    {"context", "N", NULL, TOKENS(context, 2, MAX_CONTEXT),
+     "most tokens in a prompt and its reply, such as 8k; by default the model's, up to 32k, or "
+     "what fits",
      SCOPE_CHECKPOINT},
-    {"max-image-tokens", "N", "2048", COUNT(max_image_tokens, 0, 16384),
+    {"max-image-tokens", "N", "2048", TOKENS(max_image_tokens, 0, 16384),
      "larger images are scaled down to this; 0 turns images off, and loads no vision tower",
      SCOPE_MODEL},
     {"mmproj", "FILE", NULL, TEXT(mmproj),
@@ -227,7 +212,7 @@ static const Option table[] = {
      SCOPE_CHECKPOINT},
     {"prefill-workers", "N", "1", COUNT(prefill_workers, 1, MAX_WORKERS), "prefill processes"},
     {"decode-workers", "N", "1", COUNT(decode_workers, 1, MAX_WORKERS), "decode processes"},
-    {"prefill-chunk", "N", NULL, COUNT(prefill_chunk, 1, 8192),
+    {"prefill-chunk", "N", NULL, TOKENS(prefill_chunk, 1, 8192),
      "most tokens in one prefill pass; by default 1024 on a GPU and 256 on a CPU (512 for MoE)",
      SCOPE_MODEL},
     {"max-batch", "N", "4", COUNT(max_batch, 1, MAX_BATCH),
@@ -255,16 +240,15 @@ static const Option table[] = {
     {"log-format", "text|json", "text", CHOICE(log_format), "json is an object on each line"},
 };
 
-_Static_assert(COUNT_OF(table) <= 64, "Options.given has a bit for each");
+const size_t option_count = COUNT_OF(option_table);
 
-#define EACH_OPTION(option)                                                                        \
-    for (const Option *option = table; option < table + COUNT_OF(table); option++)
+_Static_assert(COUNT_OF(option_table) <= MAX_OPTIONS, "Options.given has a bit for each");
 
 static uint64_t bit_of(const char *name) {
-    const Option *option = table;
+    const Option *option = option_table;
     while (strcmp(option->name, name) != 0)
-        REQUIRE(++option < table + COUNT_OF(table));
-    return 1ULL << (option - table);
+        REQUIRE(++option < option_table + COUNT_OF(option_table));
+    return 1ULL << (option - option_table);
 }
 
 bool options_was_given(const Options *options, const char *name) {
@@ -277,11 +261,11 @@ bool options_had_flag(const Options *options, const char *name) {
 
 /* Values for one model */
 
-static void set_default(Options *options, const Option *option) {
+void option_set_default(Options *options, const Option *option) {
     void *field = (char *)options + option->offset;
     if (option->fallback)
         REQUIRE(parse_value(options, option, option->fallback, &(Error){0}));
-    else if (option->kind == KIND_COUNT)
+    else if (option->kind == KIND_COUNT || option->kind == KIND_TOKENS)
         *(int *)field = 0;
     else
         *(const char **)field = NULL;
@@ -295,10 +279,10 @@ Options options_of_model(const Options *options, int index, bool shares) {
         own.model = options->models[index].source;
     EACH_OPTION(option)
         if (!shares && option->scope == SCOPE_CHECKPOINT)
-            set_default(&own, option);
+            option_set_default(&own, option);
     for (const NamedValue *value = own.named; value < own.named + own.named_count; value++) {
         if (value->model == index) {
-            REQUIRE(parse_value(&own, &table[value->option], value->text, &(Error){0}));
+            REQUIRE(parse_value(&own, &option_table[value->option], value->text, &(Error){0}));
             own.given |= 1ULL << value->option;
         }
     }
@@ -340,7 +324,7 @@ static bool add_value(Options *options, const Option *option, const char *text, 
         return error_set(error, "at most %d values may name a model", MAX_NAMED_VALUES);
     const char *value = argument_trim(strchr(text, '=') + 1);
     options->named[options->named_count++] =
-        (NamedValue){(short)(option - table), (short)model, value};
+        (NamedValue){(short)(option - option_table), (short)model, value};
     return parse_value(&(Options){0}, option, value, error);
 }
 
@@ -356,8 +340,7 @@ static bool add_values(Options *options, const Option *option, const char *text,
     return add_value(options, option, argument_trim(text), error);
 }
 
-/* Any text that was given for an option. */
-static bool take_text(Options *options, const Option *option, const char *text, Error *error) {
+bool option_take_text(Options *options, const Option *option, const char *text, Error *error) {
     if (option->scope != SCOPE_SERVER)
         return add_values(options, option, text, error);
     options->given |= bit_of(option->name);
@@ -367,163 +350,7 @@ static bool take_text(Options *options, const Option *option, const char *text, 
                                                     : options_add_models)(options, text, error);
 }
 
-/* Variables */
-
-typedef struct {
-    char name[48];
-} Variable;
-
-static Variable variable_of(const char *option) {
-    Variable variable;
-    snprintf(variable.name, sizeof variable.name, PREFIX "%s", option);
-    for (char *c = variable.name; *c; c++)
-        *c = (char)(*c == '-' ? '_' : toupper((unsigned char)*c));
-    return variable;
-}
-
-/* Kubernetes and Docker's links describe a service called coppice, or coppice-anything, to every
- * container beside it. One of these even has an option's name: COPPICE_PORT=tcp://10.0.0.7:8080. */
-static bool is_another_programs(const char *name, const char *value) {
-    static const char *const patterns[][2] = {
-        {PREFIX "TEST_*", "*"}, /* docs/reference/testing.md */
-        {"*_SERVICE_@(HOST|PORT|PORT_*)", "*"},
-        {"*_PORT", "@(tcp|udp|sctp)://*"},
-        {"*_PORT_+([0-9])_@(TCP|UDP|SCTP)*", "*"},
-        {"*_NAME", "/*/[Cc]oppice*"},
-        {"*_ENV_*", "*"},
-    };
-    for (size_t i = 0; i < COUNT_OF(patterns); i++)
-        if (fnmatch(patterns[i][0], name, FNM_EXTMATCH) == 0 &&
-            fnmatch(patterns[i][1], value, FNM_EXTMATCH) == 0)
-            return true;
-    return false;
-}
-
-/* Without the prefix, a name is taken for ours only if it is within a slip of one. */
-static bool check_variable(const char *name, Error *error) {
-    size_t mark = file_mark_bytes(name, strlen(name));
-    const char *bare = name + mark + strspn(name + mark, " \t"), *rest = strpbrk(bare, "_-");
-    if (!rest)
-        return true;
-    Suggestion head = {.typed = bare, .length = (size_t)(rest - bare)};
-    Suggestion tail = {.typed = rest + 1, .length = strlen(rest + 1)};
-    suggestion_offer(&head, "coppice");
-    if (!head.best || head.edits > 1 || tolower((unsigned char)*bare) != 'c')
-        return true;
-    EACH_OPTION(option) {
-        if (strcmp(name, variable_of(option->name).name) == 0)
-            return true;
-        suggestion_offer(&tail, option->name);
-    }
-    bool has_prefix = strncmp(bare, PREFIX, strlen(PREFIX)) == 0;
-    if (!has_prefix && (!tail.best || head.edits + tail.edits > 1))
-        return true;
-    if (mark)
-        return error_set(error,
-                         "a byte-order mark stands before the variable %s; save its file as "
-                         "UTF-8 without one",
-                         bare);
-    if (!tail.best)
-        return error_set(error, "unknown variable '%s'; `coppice serve --help` lists the options",
-                         name);
-    return error_set(error, "unknown variable '%s'; did you mean %s?", name,
-                     variable_of(tail.best).name);
-}
-
-static bool check_variables(Error *error) {
-    for (char **entry = environ; *entry; entry++) {
-        AUTO_FREE char *name = xasprintf("%.*s", (int)strcspn(*entry, "="), *entry);
-        if (!is_another_programs(name, getenv(name) ?: "") && !check_variable(name, error))
-            return false;
-    }
-    return true;
-}
-
-/* Parsing */
-
-/* `source` is a variable's name, or a flag's without its `dashes`. A key is never repeated. */
-static bool blame(const Option *option, const char *dashes, const char *source, const char *text,
-                  Error *error) {
-    if (option->kind == KIND_KEY)
-        return error_wrap(error, "%s%s", dashes, source);
-    return error_wrap(error, "%s%s '%.200s'", dashes, source, text);
-}
-
-/* Of a flag that can't be repeated, the last counts. */
-static bool apply_flag(const Syntax *syntax, const Option *option, const Repeats *values,
-                       Error *error) {
-    bool repeats = option->scope != SCOPE_SERVER ||
-                   (option->offset == offsetof(Options, model) && syntax->takes_models);
-    syntax->options->flagged |= bit_of(option->name);
-    for (int i = repeats ? 0 : values->count - 1; i < values->count; i++)
-        if (!take_text(syntax->options, option, values->texts[i], error))
-            return blame(option, "--", option->name, values->texts[i], error);
-    return true;
-}
-
-static bool apply_variable(Options *options, const Option *option, const char *name, Error *error) {
-    const char *text = variable_read(name), *raw = getenv(name);
-    if (!text && raw && *raw && option->kind == KIND_KEY)
-        return error_set(error,
-                         "%s holds only blanks, such as the CR of a file from Windows; give it a "
-                         "key, or unset it to serve without one",
-                         name);
-    if (!text || is_another_programs(name, text))
-        return true;
-    if (strchr("\"'", text[0]) && text[1] && text[strlen(text) - 1] == text[0])
-        error_format(error, "remove its quotes, which `docker run --env-file` and `env` keep");
-    else if (take_text(options, option, text, error))
-        return true;
-    return blame(option, "", name, text, error);
-}
-
-static void print_help(const Syntax *syntax) {
-    printf("usage: %s\n\n", syntax->usage);
-    for (const Flag *flag = syntax->flags; flag && flag->name; flag++)
-        printf("  %s %s\n        %s\n", flag->name, flag->value, flag->help);
-    if (syntax->epilogue)
-        puts(syntax->epilogue);
-    if (syntax->flags || syntax->epilogue)
-        return;
-    EACH_OPTION(option)
-        printf(option->fallback ? "  --%s %s%s\n        %s (default: %s)\n"
-                                : "  --%s %s%s\n        %s\n",
-               option->name, option->scope == SCOPE_SERVER ? "" : "[NAME=]", option->value,
-               option->help, option->fallback);
-    puts("\nEach option is also a variable: --kv-dtype is COPPICE_KV_DTYPE. A value after NAME= is "
-         "for that model alone.");
-}
-
-bool command_parse(const Syntax *syntax, int count, char **arguments, Error *error) {
-    Options *options = syntax->options;
-    Repeats values[COUNT_OF(table)] = {0};
-    Flag flags[COUNT_OF(table) + 1] = {0};
-    for (size_t i = 0; options && i < COUNT_OF(table); i++)
-        flags[i] = (Flag){table[i].name, table[i].value, .repeats = &values[i]};
-    if (options)
-        *options = (Options){0};
-    bool help = false, ok = arguments_scan(syntax, flags, count, arguments, &help, error);
-    if (help) {
-        print_help(syntax);
-        exit(0);
-    }
-    ok = ok && check_variables(error);
-    for (size_t i = 0; ok && options && i < COUNT_OF(table); i++) {
-        const Option *option = &table[i];
-        if (option->fallback)
-            set_default(options, option);
-        ok = values[i].count
-                 ? apply_flag(syntax, option, &values[i], error)
-                 : apply_variable(options, option, variable_of(option->name).name, error);
-    }
-    if (ok && options && !syntax->takes_models)
-        options_keep_first(options);
-    return ok;
-}
-
-bool options_parse(Options *options, int count, char **arguments, Error *error) {
-    return command_parse(&(Syntax){"[options]", .options = options}, count, arguments, error);
-}
+/* A child's command line */
 
 /* `name` may be NULL. */
 static void add_flag(Buffer *words, const Option *option, const char *name, const char *text) {
@@ -552,7 +379,7 @@ const char **options_command(const Options *options, const char *const *first) {
                  (!usual || strcmp(text, usual) != 0 || options_was_given(options, option->name)))
             add_flag(&words, option, is_model ? options->models[0].name : NULL, text);
         for (int i = 0; i < options->named_count; i++)
-            if (&table[options->named[i].option] == option)
+            if (&option_table[options->named[i].option] == option)
                 add_flag(&words, option, options_name_at(options, options->named[i].model),
                          options->named[i].text);
     }

@@ -11,6 +11,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "base/arguments.h"
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/threads.h"
@@ -28,9 +29,15 @@ const char *role_name(Role role) {
 }
 
 bool role_parse(const char *name, size_t length, Role *role, Error *error) {
-    for (*role = _Role_MIN; *role <= _Role_MAX; ++*role)
+    Suggestion meant = {.typed = name, .length = length};
+    for (*role = _Role_MIN; *role <= _Role_MAX; ++*role) {
         if (strncmp(name, role_name(*role), length) == 0 && !role_name(*role)[length])
             return true;
+        suggestion_offer(&meant, role_name(*role));
+    }
+    if (meant.best)
+        return error_set(error, "'%.*s' is no role; did you mean %s?", (int)length, name,
+                         meant.best);
     return error_set(error, "'%.*s' is no role: gateway, tokenizer, cache, prefill or decode",
                      (int)length, name);
 }

@@ -1,16 +1,22 @@
 """The `coppice` command's arguments, and `coppice chat`."""
 
+import gzip
+import json
 import os
 import pty
+import re
 import select
 import signal
 import subprocess
+import sys
+import tempfile
+import termios
 import threading
 from pathlib import Path
 
 import pytest
 
-from harness import TIMEOUT, Server, end_process
+from harness import TIMEOUT, Server, end_process, wait_until
 from mocks import MockChat, bash_call, clean_environment, delta, finish, run
 
 ROOT = Path(__file__).parents[2]
@@ -49,7 +55,7 @@ def test_the_manual_has_every_option(build, command, page):
     flags = [line.split()[0] for line in result.stdout.splitlines() if line.startswith("  --")]
     manual = (ROOT / "docs/reference" / page).read_text()
     assert result.returncode == 0 and flags
-    assert [flag for flag in flags if f"`{flag} " not in manual] == []
+    assert [flag for flag in flags if not re.search(f"`{flag}[ `]", manual)] == []
 
 
 @pytest.mark.parametrize(
@@ -60,6 +66,11 @@ def test_the_manual_has_every_option(build, command, page):
         ("bench nothing", "`coppice bench --help`"),
         ("serve", "--model is required"),
         ("serve --model m --port 0", "--port '0'"),
+        ("serve m --model n", "unexpected argument 'm' beside --model"),
+        ("serve m --backend cdua", "did you mean cuda?"),
+        ("serve m --config /no/such.conf", "/no/such.conf"),
+        ("restart prefil", "did you mean prefill?"),
+        ("status --json=yes", "--json takes no value"),
         ("chat --ur x", "unknown option '--ur'; did you mean --url?"),
         ("chat --url", "--url needs a value"),
         ("chat hello", "unexpected argument 'hello'"),
@@ -163,13 +174,15 @@ def test_a_conversation_at_a_terminal(build):
             screen += os.read(ours, 4096)
 
     def say(line, *parts):
+        wait_until(lambda: not termios.tcgetattr(ours)[3] & termios.ICANON, "the editor")
         os.write(ours, f"{line}\n".encode())
         expect(*parts)
 
     with MockChat(calling, endless, HELLO) as mock:
         command = [build / "bin" / "coppice", "chat", "--url", mock.url]
+        environment = clean_environment(TERM="vt100", LC_ALL="C", EDITRC=os.devnull)
         chat = subprocess.Popen(
-            command, stdin=theirs, stdout=theirs, stderr=theirs, env=clean_environment()
+            command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment
         )
         try:
             expect("> ")
@@ -180,7 +193,9 @@ def test_a_conversation_at_a_terminal(build):
             say("second", "Hello", "> ")
             say("/clear", "> ")
             say("third", "Hello", "> ")
-            os.write(ours, b"\x04")
+            say("\x1b[A\x01é\t", "Hello", "\n> ")  # Up, then Ctrl-A
+            say("two\nlines", "Hello", "\n> ")
+            say("\x04")
             assert chat.wait(TIMEOUT) == 0
         finally:
             released.set()
@@ -192,6 +207,8 @@ def test_a_conversation_at_a_terminal(build):
     assert history[1]["tool_calls"] == [bash_call("ls")]
     assert history[3]["content"] == "second"
     assert mock.chats[3].body["messages"] == [{"role": "user", "content": "third"}]
+    typed = [seen.body["messages"][-1]["content"] for seen in mock.chats[4:]]
+    assert typed == ["é\tthird", "two\nlines"]
 
 
 def test_chat_with_coppice(build, random_model):
@@ -201,3 +218,56 @@ def test_chat_with_coppice(build, random_model):
         result = run(build, "chat", *flags, stdin="Hi", COPPICE_API_KEY="key")
     assert refused.returncode == 1 and "--api-key" in refused.stderr
     assert result.returncode == 0 and result.stdout.strip()
+
+
+def test_a_server_from_a_file_is_named_alike_by_every_command(build, random_model, tmp_path):
+    config = tmp_path / "coppice.conf"
+    config.write_text("backend = cpu\nthreads = 1\ncontext = 128\napi-key = secret\n")
+    with tempfile.TemporaryDirectory() as folder:
+        environment = {"TMPDIR": folder, "COPPICE_CONFIG": str(config)}
+        server = Server(build, random_model("attention"), env=environment)
+        server.api_key = "secret"
+
+        def command(*words):
+            return run(build, *words, TMPDIR=folder, COPPICE_API_KEY="secret")
+
+        with server:
+            assert server.get("/v1/models", {}).status == 401
+            config.write_text("no longer a configuration")
+            assert command("restart", "tokenizer", "--url", server.port).returncode == 0
+            server.wait_for_health(200)
+            local = f"localhost:{server.port}/v1"
+            for name in ([], ["--url", local], ["--run-dir", server.run_dir]):
+                assert command("health", "gateway", *name).stdout == "ok\n"
+                (model,) = json.loads(command("status", "--json", *name).stdout)["models"]
+                assert model["context"] == 128
+            for pool in ("weights", "pages"):
+                assert model["bytes"][pool] == server.metric("coppice_pool_bytes", pool=pool) > 0
+            elsewhere = command("health", "--url", f"https://board.invalid:{server.port}")
+            assert elsewhere.returncode == 1 and "server's own machine" in elsewhere.stderr
+
+
+def test_man_pages_and_completions_follow_the_options(build, tmp_path):
+    script = [sys.executable, ROOT / "scripts/make_manual.py", build / "bin/coppice"]
+    subprocess.run([*script, tmp_path, "zsh"], check=True)
+    page = gzip.decompress((tmp_path / "man/man1/coppice-serve.1.gz").read_bytes()).decode()
+    flags = re.findall(r"^  (--\S+)", run(build, "serve", "--help").stdout, re.MULTILINE)
+    assert re.findall(r"^\\fB(--\S+)\\fR", page.replace("\\-", "-"), re.MULTILINE) == flags
+
+    def complete(*words):
+        lines = 'source "$0"; COMP_WORDS=("$@") COMP_CWORD=$(($# - 1)); _coppice'
+        source = tmp_path / "bash-completion/completions/coppice"
+        shell = ["bash", "-c", lines + '; echo "${COMPREPLY[@]}"', source, "coppice", *words]
+        return subprocess.check_output(shell, text=True).split()
+
+    assert complete("se") == ["serve"]
+    assert complete("serve", "m", "--kv") == ["--kv-dtype"]
+    assert complete("bench", "model", "--backend", "=", "c") == ["cuda", "cpu"]
+    assert complete("restart", "de") == ["decode"]
+
+
+def test_only_the_command_loads_the_line_editor(build):
+    def loads_it(name):
+        return b"libedit.so" in (build / "bin" / name).read_bytes()
+
+    assert loads_it("coppice") and not loads_it("coppice-gateway")

@@ -68,7 +68,7 @@ def test_every_option_reaches_the_services_and_each_secret_only_its_user(build, 
     flags = re.findall(r"^  --(\S+)", run(build, "serve", "--help").stdout, re.MULTILINE)
     options = {"COPPICE_" + flag.upper().replace("-", "_") for flag in flags}
     fixed = {"COPPICE_HOST", "COPPICE_PORT", "COPPICE_RUN_DIR", "COPPICE_BACKEND"}
-    fixed |= {"COPPICE_PUBLISHED_HOST", "COPPICE_ONLY_MODEL"}
+    fixed |= {"COPPICE_PUBLISHED_HOST", "COPPICE_ONLY_MODEL", "COPPICE_CONFIG"}
     given = dict.fromkeys(options - fixed, "7") | {"COPPICE_DRAIN_TIMEOUT": "600"}
     services = compose_config(build, name, **given, HF_TOKEN="7")["services"]
     for role in ROLES:

@@ -21,6 +21,9 @@ enum { MAX_PATH_BYTES = sizeof(((struct sockaddr_un *)0)->sun_path) - SOCKET_NAM
 
 enum { JANITOR_POLL_MS = 20, JANITOR_POLLS = 500 };
 
+#define URL_FILE "serve.url"
+enum { MAX_URL_BYTES = 512 };
+
 #define TEMPORARY_PREFIX "coppice-"
 static const char temporary_name[] = "/" TEMPORARY_PREFIX "XXXXXX";
 
@@ -58,7 +61,7 @@ static bool has_listeners(const RunDir *dir) {
     return has;
 }
 
-static bool has_services(const char *path) {
+bool run_dir_has_services(const char *path) {
     int count;
     free(locks_list_all(path, &count));
     return count > 0;
@@ -94,7 +97,7 @@ static bool is_left_by_a_service(const char *path) {
         {"@(" STEMS "|pools|serve).sock", S_IFSOCK},
         {"@(" STEMS "|turn).lock", S_IFREG},
         {"@(" PROFILE_SPANS_GLOB "|" PROFILE_SWITCH_FILE "|" CHOICE_FILE ")", S_IFREG},
-        {"@(" SHARES_FILE "|" RESIDENCY_FILE ")", S_IFREG},
+        {"@(" SHARES_FILE "|" RESIDENCY_FILE "|" URL_FILE ")", S_IFREG},
     };
     struct stat status;
     for (size_t i = 0; i < COUNT_OF(files); i++)
@@ -138,13 +141,16 @@ static void be_janitor(RunDir *dir, int lifeline) {
         continue;
     if (*dir->link.text)
         unlink(dir->link.text);
-    for (int i = 0; dir->temporary && i < JANITOR_POLLS && has_services(dir->path); i++)
+    for (int i = 0; dir->temporary && i < JANITOR_POLLS && run_dir_has_services(dir->path); i++)
         usleep(JANITOR_POLL_MS * 1000);
     if (dir->temporary && (dir->fd = open(dir->path, O_RDONLY | O_DIRECTORY)) >= 0)
         clear_out(dir);
 }
 
-void run_dir_publish(RunDir *dir) {
+void run_dir_publish(RunDir *dir, const char *url) {
+    Error error;
+    if (!file_write_in(dir->path, URL_FILE, url, strlen(url), &error))
+        log_warning("%s", error.text);
     FilePath target, link = file_path("%s/" TEMPORARY_PREFIX "%06x", temporary_parent(),
                                       (unsigned)(random_entropy() >> 40));
     if (!dir->temporary && realpath(dir->path, target.text) && symlink(target.text, link.text) == 0)
@@ -175,20 +181,18 @@ void run_dir_close(RunDir *dir) {
 
 /* Finding a server */
 
-/* `flag` is the value of --run-dir, or NULL. */
-static const char *run_dir_named(const char *flag) {
+const char *run_dir_named(const char *flag) {
     return flag ?: variable_read("COPPICE_RUN_DIR");
 }
 
-/* The folders of this user's running servers, as a list of names. Anybody can make a name among the
- * temporary folders, so only our own count. */
-static Buffer run_dir_list(void) {
+/* Anybody can make a name among the temporary folders, so only our own count. */
+Buffer run_dir_list(void) {
     Buffer candidates = file_glob(temporary_parent(), TEMPORARY_PREFIX "*"), paths = {0};
     FOR_EACH_NAME(path, &candidates) {
         struct stat status;
         FilePath target;
         bool is_new = lstat(path, &status) == 0 && status.st_uid == geteuid() &&
-                      has_services(path) && realpath(path, target.text);
+                      run_dir_has_services(path) && realpath(path, target.text);
         FOR_EACH_NAME(known, &paths)
             is_new = is_new && strcmp(known, target.text) != 0;
         if (is_new)
@@ -198,26 +202,10 @@ static Buffer run_dir_list(void) {
     return paths;
 }
 
-char *run_dir_find(const char *flag, Error *error) {
-    const char *named = run_dir_named(flag);
-    if (named && has_services(named))
-        return xstrdup(named);
-    if (named) {
-        error_format(error, "no server is running in %s%s", named,
-                     access(named, R_OK | X_OK) && errno == EACCES ? " that you may reach" : "");
-        return NULL;
-    }
-    AUTO(buffer_free) Buffer paths = run_dir_list(), all = {0};
-    int count = 0;
-    FOR_EACH_NAME(path, &paths)
-        buffer_printf(&all, "%s%s", count++ ? ", " : "", path);
-    if (!all.length)
-        error_format(error, "you have no server running; if one was started service by service or "
-                            "under another TMPDIR, give its --run-dir");
-    else if (count > 1)
-        error_format(error, "you have several servers running; choose one with --run-dir: %s",
-                     all.data);
-    return count == 1 ? xstrdup(paths.data) : NULL;
+char *run_dir_url(const char *path) {
+    char line[MAX_URL_BYTES];
+    file_read_line(file_path("%s/" URL_FILE, path).text, line, sizeof line);
+    return *line && locks_is_supervised(path) ? xstrdup(line) : NULL;
 }
 
 /* Reports of deaths */

@@ -21,25 +21,26 @@ typedef struct {
  * server is running there. */
 bool run_dir_open(RunDir *dir, const char *wanted, Error *error);
 
-/* Lets run_dir_find() find the folder, and leaves a process to remove what is temporary, should
- * this one be killed. */
-void run_dir_publish(RunDir *dir);
+/* Lets commands find the folder and the server's `url`, and leaves a process to remove what is
+ * temporary, should this one be killed. */
+void run_dir_publish(RunDir *dir, const char *url);
 
 /* Removes what the services left, and the folder if we made it. Call it once they are dead. */
 void run_dir_close(RunDir *dir);
 
-/* For commands that work on a running server */
+/* Finding a server: see server_name.h */
 
-#define RUN_DIR_FLAG(target)                                                                       \
-    {                                                                                              \
-        "--run-dir", "DIR",                                                                        \
-            "the server's run folder (default: COPPICE_RUN_DIR, or your only running server's)",   \
-            .text = (target)                                                                       \
-    }
+/* `flag`, which is the value of --run-dir or NULL, or else COPPICE_RUN_DIR. NULL for neither. */
+const char *run_dir_named(const char *flag);
 
-/* The folder that `flag` (the value of --run-dir, or NULL) or COPPICE_RUN_DIR names, else that of
- * this user's only running server. The caller frees it. NULL if no service is running there. */
-char *run_dir_find(const char *flag, Error *error);
+/* The folders of this user's running servers, as a list of names. */
+Buffer run_dir_list(void);
+
+bool run_dir_has_services(const char *path);
+
+/* Where the `coppice serve` in that folder listens, or NULL if there is none. The caller frees it.
+ */
+char *run_dir_url(const char *path);
 
 /* Reports of deaths */
 

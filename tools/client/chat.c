@@ -2,17 +2,15 @@
 #include <ctype.h>
 #include <math.h>
 #include <openssl/evp.h>
-#include <poll.h>
 #include <unistd.h>
 #include <wordexp.h>
 
 #include "../cli/command.h"
+#include "../cli/line_editor.h"
 #include "../cli/terminal.h"
 #include "base/file.h"
 #include "client.h"
 #include "image/image.h"
-
-enum { PASTE_GAP_MS = 20 };
 
 typedef struct {
     Client client;
@@ -169,23 +167,10 @@ static bool ask(ChatSession *chat, const Buffer *text, Error *error) {
     return ok;
 }
 
-/* Reads to the end of the input or, at a terminal, to the end of a line or of a paste. False if
- * there was nothing more, or at Ctrl-C. */
-static bool read_message(bool at_terminal, Buffer *text) {
-    struct pollfd input = {.fd = STDIN_FILENO, .events = POLLIN};
-    char block[4096];
-    ssize_t bytes;
-    buffer_truncate(text, 0);
-    while ((bytes = read(STDIN_FILENO, block, sizeof block)) > 0) {
-        buffer_add(text, block, (size_t)bytes);
-        if (at_terminal && block[bytes - 1] == '\n' && poll(&input, 1, PASTE_GAP_MS) == 0)
-            break;
-    }
+static void trim_message(Buffer *text) {
     buffer_drop_front(text, file_mark_bytes(buffer_text(text), text->length));
-    bool got_any = text->length > 0 && bytes >= 0;
     while (text->length > 0 && isspace((unsigned char)text->data[text->length - 1]))
         buffer_truncate(text, text->length - 1);
-    return got_any;
 }
 
 static void converse(ChatSession *chat) {
@@ -195,13 +180,17 @@ static void converse(ChatSession *chat) {
           "leaves.\n",
           stderr);
     AUTO(buffer_free) Buffer text = {0};
+    LineEditor *editor = line_editor_new(chat->interrupted);
     for (;;) {
         *chat->interrupted = 0;
-        fputs("\n> ", stderr);
-        if (!read_message(true, &text)) {
+        fputc('\n', stderr);
+        if (!line_editor_read(editor, &text)) {
             fputc('\n', stderr);
             break;
         }
+        trim_message(&text);
+        if (text.length == 0)
+            continue;
         if (strcmp(text.data, "/exit") == 0)
             break;
         Error error;
@@ -213,19 +202,24 @@ static void converse(ChatSession *chat) {
         } else if (word == strlen("/image") && strncmp(text.data, "/image", word) == 0) {
             ok = attach_typed(chat, text.data + word, &error);
             fprintf(stderr, "Images for your next message: %zu\n", json_count(chat->images));
-        } else if (text.length > 0) {
+        } else {
             ok = ask(chat, &text, &error);
         }
         if (!ok)
             terminal_complain("%s", error.text);
     }
+    line_editor_free(editor);
 }
 
 static bool answer_input(ChatSession *chat, Error *error) {
     AUTO(buffer_free) Buffer text = {0};
-    return read_message(false, &text) && text.length > 0
-               ? ask(chat, &text, error)
-               : error_set(error, "standard input holds no message");
+    char block[4096];
+    ssize_t bytes;
+    while ((bytes = read(STDIN_FILENO, block, sizeof block)) > 0)
+        buffer_add(&text, block, (size_t)bytes);
+    trim_message(&text);
+    return bytes == 0 && text.length > 0 ? ask(chat, &text, error)
+                                         : error_set(error, "standard input holds no message");
 }
 
 Status chat_command(int count, char **arguments, Error *error) {

@@ -184,7 +184,7 @@ static char *base_url_of(const char *url) {
         if (length >= tail && memcmp(url + length - tail, suffixes[i], tail) == 0)
             length -= tail;
     }
-    return xasprintf("%s%.*s/v1", strstr(url, "://") ? "" : "http://", (int)length, url);
+    return xasprintf("%.*s/v1", (int)length, url);
 }
 
 static bool explain_refusal(const HttpResponse *response, Error *error) {
@@ -195,14 +195,16 @@ static bool explain_refusal(const HttpResponse *response, Error *error) {
                      reply_error_text(document) ?: buffer_text(response->body));
 }
 
-void client_init(Client *client, const ClientConfig *config) {
+bool client_init(Client *client, const ClientConfig *config, Error *error) {
+    AUTO_FREE char *url = server_find_url(config->url, config->run_dir, error);
     *client = (Client){
         .config = *config,
-        .base_url = base_url_of(config->url ? config->url : "http://127.0.0.1:8080"),
+        .base_url = url ? base_url_of(url) : NULL,
         .http = http_new(),
     };
     const char *key = config->api_key ? config->api_key : variable_read("COPPICE_API_KEY");
     client->config.api_key = key && *key ? key : NULL;
+    return url;
 }
 
 /* `path` is from the server's root. *document is NULL unless the answer is JSON. */
@@ -231,10 +233,9 @@ static json_object *first_chat_model(json_object *models) {
 }
 
 bool client_open(Client *client, const ClientConfig *config, Error *error) {
-    client_init(client, config);
     HttpResponse response;
     json_object *list;
-    if (!get(client, "/v1/models", &response, &list, error))
+    if (!client_init(client, config, error) || !get(client, "/v1/models", &response, &list, error))
         return false;
     json_object *first = first_chat_model(json_member(list, "data"));
     client->model = xstrdup(config->model ? config->model : json_text(first, "id", "default"));

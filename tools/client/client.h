@@ -1,6 +1,7 @@
 /* A client of any OpenAI-compatible server. */
 #pragma once
 
+#include "../cli/server_name.h"
 #include "base/json.h"
 #include "http.h"
 
@@ -46,15 +47,15 @@ void reply_free(Reply *reply);
 /* Requests */
 
 typedef struct {
-    const char *url, *api_key, *model; /* NULL for the default */
-    int timeout_seconds;               /* for one reply; 0 for none */
+    const char *url, *run_dir, *api_key, *model; /* NULL for the default */
+    int timeout_seconds;                         /* for one reply; 0 for none */
     const volatile sig_atomic_t *cancel;
 } ClientConfig;
 
 /* Entries of a Flag table that fill a ClientConfig. */
 /* clang-format off */
 #define SERVER_FLAGS(config)                                                                       \
-    {"--url", "URL", "the server (default: http://127.0.0.1:8080)", .text = &(config).url},        \
+    SERVER_NAME_FLAGS(&(config).url, &(config).run_dir),                                           \
     {"--api-key", "KEY", "its key (default: COPPICE_API_KEY)", .text = &(config).api_key}
 #define CLIENT_FLAGS(config)                                                                       \
     SERVER_FLAGS(config),                                                                          \
@@ -80,7 +81,7 @@ bool client_open(Client *client, const ClientConfig *config, Error *error);
 void client_close(Client *client);
 
 /* In place of client_open(), where no model is needed. It sends nothing. */
-void client_init(Client *client, const ClientConfig *config);
+bool client_init(Client *client, const ClientConfig *config, Error *error);
 
 /* A Coppice server's /status, which the caller releases, or NULL. */
 json_object *client_get_status(Client *client, const char *model /* or NULL */, Error *error);

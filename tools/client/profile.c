@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include "../cli/command.h"
-#include "../cli/run_dir.h"
+#include "../cli/server_name.h"
 #include "../cli/terminal.h"
 #include "base/clock.h"
 #include "base/memory.h"
@@ -32,7 +32,7 @@ typedef struct {
 } Label;
 
 typedef struct {
-    const char *run_dir, *output;
+    const char *url, *run_dir, *output;
     const char *role, *model; /* NULL for all */
     ProfileDepth depth;
     double seconds;
@@ -357,7 +357,7 @@ static bool parse(Capture *capture, int count, char **arguments, Error *error) {
         {"--kernels", "on|off", "time each kernel, which slows a GPU (default: on)",
          .text = &kernels},
         {"--output", "FILE", "the trace (default: coppice-trace.json)", .text = &capture->output},
-        RUN_DIR_FLAG(&capture->run_dir),
+        SERVER_NAME_FLAGS(&capture->url, &capture->run_dir),
         {0},
     };
     Syntax syntax = {"coppice profile [options]", .flags = flags};
@@ -419,7 +419,7 @@ Status profile_command(int count, char **arguments, Error *error) {
     Capture capture = {.output = "coppice-trace.json", .seconds = 10};
     if (!parse(&capture, count, arguments, error))
         return STATUS_USAGE;
-    AUTO_FREE char *run_dir = run_dir_find(capture.run_dir, error);
+    AUTO_FREE char *run_dir = server_find_run_dir(capture.url, capture.run_dir, error);
     capture.run_dir = run_dir;
     capture.stop = terminal_catch_interrupt();
     bool ok =

@@ -207,24 +207,40 @@ static void print_status(const json_object *status) {
     terminal_write(stdout, out.data, out.length);
 }
 
-static bool show(Client *client, Error *error) {
+/* On one line, so that --watch writes JSON Lines. */
+static void print_json(json_object *status) {
+    const char *text = json_object_to_json_string_ext(status, JSON_C_TO_STRING_NOSLASHESCAPE);
+    if (isatty(STDOUT_FILENO))
+        terminal_write(stdout, text, strlen(text));
+    else
+        fputs(text, stdout);
+    putchar('\n');
+}
+
+static bool show(Client *client, bool as_json, Error *error) {
     AUTO_PUT json_object *status = client_get_status(client, client->config.model, error);
     if (!status)
         return false;
-    print_status(status);
+    if (as_json)
+        print_json(status);
+    else
+        print_status(status);
     return json_is(json_member(status, "status"), "ok") ||
            error_set(error, "the server is not ready");
 }
 
 /* It goes on through the server's restarts. */
-static void watch(Client *client, int seconds) {
+static void watch(Client *client, bool as_json, int seconds) {
     while (!*client->config.cancel) {
         Error error;
         json_object *status = client_get_status(client, client->config.model, &error);
         if (*client->config.cancel && !status)
             return;
-        fputs(terminal_is_smart(stdout) ? "\033[H\033[J" : "\n", stdout);
-        if (status)
+        if (!as_json)
+            fputs(terminal_is_smart(stdout) ? "\033[H\033[J" : "\n", stdout);
+        if (status && as_json)
+            print_json(status);
+        else if (status)
             print_status(status);
         else
             terminal_complain("%s", error.text);
@@ -238,11 +254,13 @@ static void watch(Client *client, int seconds) {
 Status status_command(int count, char **arguments, Error *error) {
     ClientConfig config = {0};
     int seconds = 0;
+    bool as_json = false;
     const Flag flags[] = {
         SERVER_FLAGS(config),
         {"--model", "NAME", "of several, the one to show in full (default: the first)",
          .text = &config.model},
         {"--watch", "SECONDS", "show it again at this interval, until Ctrl-C", .count = &seconds},
+        {"--json", "", "print the report of /status, as one line of JSON", .is_on = &as_json},
         {0},
     };
     Syntax syntax = {.usage = "coppice status [options]\n\n"
@@ -252,10 +270,11 @@ Status status_command(int count, char **arguments, Error *error) {
         return STATUS_USAGE;
     config.cancel = seconds ? terminal_catch_interrupt() : NULL;
     Client client;
-    client_init(&client, &config);
-    if (seconds)
-        watch(&client, seconds);
-    bool ok = seconds || show(&client, error);
+    bool ok = client_init(&client, &config, error);
+    if (ok && seconds)
+        watch(&client, as_json, seconds);
+    else if (ok)
+        ok = show(&client, as_json, error);
     client_close(&client);
     return ok ? STATUS_OK : STATUS_FAILED;
 }

@@ -314,13 +314,22 @@ static bool download_and_print(const char *model, const char *revision, Error *e
     return path && puts(path) >= 0;
 }
 
-/* Those of COPPICE_MODEL, as a server reads it. `revision` may be NULL. */
-static Status download_for_server(const char *revision, Error *error) {
+static const char no_model[] = "name a model, such as HuggingFaceTB/SmolLM2-360M-Instruct";
+
+/* Those of COPPICE_MODEL or of a file, as a server reads them. Either text may be NULL. */
+static Status download_for_server(const char *config, const char *revision, Error *error) {
     Options options;
-    char *arguments[] = {"--revision", (char *)revision};
-    if (!command_parse(&(Syntax){"", .options = &options, .takes_models = true}, revision ? 2 : 0,
-                       arguments, error))
+    char *arguments[4];
+    int count = 0;
+    if (config)
+        arguments[count++] = "--config", arguments[count++] = (char *)config;
+    if (revision)
+        arguments[count++] = "--revision", arguments[count++] = (char *)revision;
+    if (!command_parse(&(Syntax){"", .options = &options, .takes_models = true}, count, arguments,
+                       error))
         return STATUS_USAGE;
+    if (!options.model)
+        return usage_error(error, "%s", no_model);
     for (int i = 0; i < options.model_count; i++) {
         Options own = options_of_model(&options, i, true);
         if (!download_and_print(own.model, own.revision, error))
@@ -331,12 +340,14 @@ static Status download_for_server(const char *revision, Error *error) {
 
 Status download_command(int count, char **arguments, Error *error) {
     Repeats models = {0};
-    const char *operand = NULL, *revision = NULL;
+    const char *operand = NULL, *revision = NULL, *config = NULL;
     const Flag flags[] = {
         {"--model", "MODEL", "a Hugging Face name; may be repeated (default: COPPICE_MODEL)",
          .repeats = &models},
         {"--revision", "NAME", "branch, tag or commit (default: COPPICE_REVISION, or main)",
          .text = &revision},
+        {"--config", "FILE", "a server's, whose models to fetch where none is named",
+         .text = &config},
         {0},
     };
     Syntax syntax = {"coppice download [MODEL] [options]", flags, .operand = &operand};
@@ -344,11 +355,11 @@ Status download_command(int count, char **arguments, Error *error) {
         return STATUS_USAGE;
     if (operand)
         models = (Repeats){{operand}, 1};
-    if (models.count ? !*models.texts[0] : !variable_read("COPPICE_MODEL"))
-        return usage_error(error, "name a model, such as HuggingFaceTB/SmolLM2-360M-Instruct");
+    if (models.count && !*models.texts[0])
+        return usage_error(error, "%s", no_model);
     log_configure("download", LOG_INFO);
     if (!models.count)
-        return download_for_server(revision, error);
+        return download_for_server(config, revision, error);
     revision = revision ?: variable_read("COPPICE_REVISION") ?: "main";
     for (int i = 0; i < models.count; i++)
         if (!download_and_print(models.texts[i], revision, error))

@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "../cli/command.h"
-#include "../cli/run_dir.h"
+#include "../cli/server_name.h"
 #include "base/memory.h"
 #include "service/local.h"
 #include "service/models.h"
@@ -140,10 +140,10 @@ static Status give_order(const char *verb, const char *usage, int count, char **
                          Error *error) {
     AUTO(buffer_free) Buffer line = {0};
     buffer_add_text(&line, verb);
-    const char *wanted = NULL, *model = NULL;
+    const char *url = NULL, *wanted = NULL, *model = NULL;
     const Flag flags[] = {
         {"--model", "NAME", "of several, the one that is meant (default: all)", .text = &model},
-        RUN_DIR_FLAG(&wanted),
+        SERVER_NAME_FLAGS(&url, &wanted),
         {0},
     };
     if (!command_parse(&(Syntax){usage, flags, .operands = &line}, count, arguments, error))
@@ -154,7 +154,7 @@ static Status give_order(const char *verb, const char *usage, int count, char **
         buffer_printf(&line, "\t%s", model);
     if (!order_parse(line.data, &(Order){0}, error))
         return STATUS_USAGE;
-    AUTO_FREE char *run_dir = run_dir_find(wanted, error);
+    AUTO_FREE char *run_dir = server_find_run_dir(url, wanted, error);
     return run_dir && send_order(run_dir, line.data, error) ? STATUS_OK : STATUS_FAILED;
 }
 
@@ -232,8 +232,8 @@ static bool check_server(const char *run_dir, Role first, Role last, Error *erro
 }
 
 Status health_command(int count, char **arguments, Error *error) {
-    const char *wanted = NULL, *name = NULL;
-    const Flag flags[] = {RUN_DIR_FLAG(&wanted), {0}};
+    const char *url = NULL, *wanted = NULL, *name = NULL;
+    const Flag flags[] = {SERVER_NAME_FLAGS(&url, &wanted), {0}};
     if (!command_parse(&(Syntax){"coppice health [ROLE] [options]", flags, .operand = &name}, count,
                        arguments, error))
         return STATUS_USAGE;
@@ -242,7 +242,7 @@ Status health_command(int count, char **arguments, Error *error) {
         return STATUS_USAGE;
     if (name)
         last = first;
-    AUTO_FREE char *run_dir = run_dir_find(wanted, error);
+    AUTO_FREE char *run_dir = server_find_run_dir(url, wanted, error);
     if (!run_dir)
         return STATUS_FAILED;
     bool ok = check_server(run_dir, first, last, error);

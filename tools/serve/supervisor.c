@@ -15,6 +15,7 @@
 #include "control.h"
 #include "engine/admission.h"
 #include "service/service.h"
+#include "systemd.h"
 
 enum { POLL_MS = 20 };
 enum { DRAIN_GRACE_MS = 5000, BUILD_TIMEOUT_MS = 30000 };
@@ -450,21 +451,28 @@ static bool is_settled(const Group *group) {
     return is;
 }
 
-/* With the address at which a client on this machine reaches the gateway. */
-static void announce(const Options *options) {
+/* Where a client on this machine reaches the gateway. The caller frees it. */
+static char *url_of(const Options *options) {
     const char *host = strcmp(options->host, "0.0.0.0") == 0 ? "127.0.0.1"
                        : strcmp(options->host, "::") == 0    ? "::1"
                                                              : options->host;
     bool bare_ipv6 = strchr(host, ':') && host[0] != '[';
+    return xasprintf(bare_ipv6 ? "http://[%s]:%d" : "http://%s:%d", host, options->port);
+}
+
+static void announce(const Options *options) {
+    AUTO_FREE char *url = url_of(options);
     for (int i = 0; i < options->model_count; i++)
         printf("%s %s", i ? "," : "Serving", options_name_at(options, i));
-    printf(bare_ipv6 ? " at http://[%s]:%d/v1\n" : " at http://%s:%d/v1\n", host, options->port);
+    printf(" at %s/v1\n", url);
     fflush(stdout);
 }
 
 static void note_readiness(Supervisor *self) {
-    if (!self->has_been_ready)
+    if (!self->has_been_ready) {
         announce(self->options);
+        systemd_notify("READY=1");
+    }
     self->has_been_ready = true;
     self->launcher.watched = self->listener; /* earlier orders have waited until now */
     answer_client(self, NULL);
@@ -500,8 +508,10 @@ static bool supervise(Supervisor *self, Error *error) {
             note_readiness(self);
         bool can_sleep = is_steady && self->has_been_ready && self->client < 0;
         LauncherEvent event = launcher_wait(&self->launcher, can_sleep ? -1 : POLL_MS, error);
-        if (event == LAUNCHER_STOP_ASKED)
+        if (event == LAUNCHER_STOP_ASKED) {
             log_stop(self->launcher.stop_signal);
+            systemd_notify("STOPPING=1");
+        }
         if (event == LAUNCHER_STOP_ASKED && !begin_to_drain(self))
             return true;
         if (event != LAUNCHER_CHILD_ENDED)
@@ -563,7 +573,8 @@ static bool serve(Options *options, Error *error) {
     if (!run_dir_open(&dir, options->run_dir, error))
         return false;
     dir.models = options_has_several(options) ? options->model_count : 0;
-    run_dir_publish(&dir);
+    AUTO_FREE char *url = url_of(options);
+    run_dir_publish(&dir, url);
     options->run_dir = dir.path;
     EACH_GROUP(group, self)
         model_setup(&group->setup, options, (int)(group - self->groups));
@@ -580,13 +591,15 @@ static bool serve(Options *options, Error *error) {
 
 Status serve_command(int count, char **arguments, Error *error) {
     Options options;
-    Syntax syntax = {"coppice serve --model MODEL [options]", .options = &options,
-                     .takes_models = true};
+    const char *model = NULL;
+    Syntax syntax = {"coppice serve MODEL [options]", .operand = &model, .options = &options,
+                     .operand_is_model = true, .takes_models = true};
     if (!command_parse(&syntax, count, arguments, error))
         return STATUS_USAGE;
     if (!options.model)
-        return usage_error(error, "--model is required: a folder, or a Hugging Face name such as "
-                                  "HuggingFaceTB/SmolLM2-360M-Instruct");
+        return usage_error(error,
+                           "MODEL or --model is required: a folder, or a Hugging Face name such as "
+                           "HuggingFaceTB/SmolLM2-360M-Instruct");
     if (options.only_model)
         return usage_error(error, "--only-model is for a service that you start yourself");
     log_configure("serve", options.log_level);

@@ -28,6 +28,10 @@ static char *const mistakes[][2] = {
     {"--port=65536", "--port '65536': expected a whole number from 1 to 65535"},
     {"--threads=2x", "--threads '2x'"},
     {"--quant=q", "expected auto|nvfp4|q8|fp8|none"},
+    {"--backend=cdua", "expected auto|cuda|cpu; did you mean cuda?"},
+    {"--context=257k", "from 2 to 262144"},
+    {"--context=0k", "from 2 to 262144"},
+    {"--port=8k", "--port '8k'"},
     {"--memory=lots", "expected a size"},
     {"--memory=nan", "expected a size"},
     {"--draft-tree=8/2", "as in 8/2/16"},
@@ -209,4 +213,52 @@ TEST(mistakes_with_several_models_are_named) {
             !parse_for_server(&options, 2, (const char *[]){"--context", cases[i][1]}, &error));
         assert_contains(error.text, cases[i][2]);
     }
+}
+
+/* The configuration file */
+
+static bool parse_file(Options *options, const char *text, Error *error) {
+    ck_assert(file_write_in(scratch_folder(), "a.conf", text, strlen(text), error));
+    FilePath path = file_path("%s/a.conf", scratch_folder());
+    return parse_for_server(options, 3, (const char *[]){"--config", path.text, "--port=1"}, error);
+}
+
+TEST(a_file_is_read_as_people_save_it_and_gives_way_to_the_rest) {
+    setenv("COPPICE_THREADS", "2", 1);
+    setenv("HOME", "/home/me", 1);
+    Options options;
+    Error error;
+    ck_assert_msg(parse_file(&options,
+                             "\xEF\xBB\xBF# mine\r\n\r\nport = 3\r\n  Threads=3\r\n"
+                             "--context: 32K # enough\rCOPPICE_KV_DTYPE = \"F16\"\n"
+                             "host = ::1\nmodel = a=~/m\nmodel = org/b\nquant = a=q6\n"
+                             "api_key = 'x#y'\nrequest-defaults = {\"stop\": \"\\\" #\"} # why",
+                             &error),
+                  "%s", error.text);
+    ck_assert_str_eq(options.api_key, "x#y");
+    char *line = command_of(&options);
+    ck_assert_str_eq(line, "child --model a=/home/me/m --model org/b --host ::1 --port 1 "
+                           "--request-defaults {\"stop\": \"\\\" #\"} --threads 2 --quant a=q6 "
+                           "--kv-dtype f16 --context 32768 ");
+    free(line);
+}
+
+static const char *const bad_files[][2] = {
+    {"\r\n\r\napikey = secret", "a.conf:3: unknown option 'apikey'; did you mean api-key?"},
+    {"api-key secret", "a.conf:1: expected NAME = VALUE"},
+    {"[server]", "a.conf:1: expected NAME = VALUE"},
+    {"api-key = #secret", "a.conf:1: the value is missing"},
+    {"api-key = \"secret", "a.conf:1: a quote is not closed"},
+    {"api-key = secret\xC2\xA0", "a.conf:1: api-key: its character 7"},
+    {"context = 8k\nCONTEXT = 4k", "a.conf:2: context is set on line 1 too"},
+    {"\nquant = q9", "a.conf:2: quant 'q9': expected"},
+    {"\xFF\xFEp", "a.conf is not UTF-8"},
+};
+
+TEST_EACH(a_bad_line_is_named_and_a_key_is_not, COUNT_OF(bad_files)) {
+    Options options;
+    Error error;
+    ck_assert(!parse_file(&options, bad_files[_i][0], &error));
+    assert_contains(error.text, bad_files[_i][1]);
+    ck_assert_ptr_null(strstr(error.text, "secret"));
 }
