@@ -22,6 +22,7 @@ enum {
     LARGEST_SUM = (1 << 18) - 2 * SEGMENT_TOKENS, /* less what rounding may add */
     /* In a panel. A product needs a register of its own before it is added, unless VNNI adds it. */
     SHORT_ROWS = REGISTERS > 16 ? PANEL_ROWS : 4,
+    FEW_QUERIES = PANEL_VECTORS * LANES == PIECE ? 4 : 0, /* whose sums for a piece fit registers */
     /* F16's exponent field for 32. Models with such keys have them in a few dimensions only, and
      * the others would lose too much. */
     LARGE_KEY_EXPONENT = 15 + 5,
@@ -110,32 +111,6 @@ INLINE void widen_f16_rows(const uint16_t *rows, float factor, int16_t (*pairs)[
     }
 }
 
-/* Fills scratch->pairs, and returns the value of a code. */
-INLINE float widen_piece(KvType type, PieceCursor *at, SegmentScratch *scratch) {
-    PieceCursor cursor = *at;
-    const void *piece = cursor.piece[0], *next = cursor.piece[1];
-    /* An F16 lies below 2^(exponent - 14). */
-    float step = (float)(1u << cursor.exponent) *
-                 (type == KV_F16 ? 0x1p-27f : 0x1p-18f / E4M3_GAIN / E4M3_SHRINK);
-    E4m3Widener widener = e4m3_widener(cursor.exponent);
-    Words tops[2] = {0};
-    for (size_t k = 0; k < PIECE / 2; k++) {
-        if (type == KV_F16 ? k % 4 < 3 : k % 4 == 0)
-            fetch_lines(&cursor);
-        search_rows(type, next, k, tops);
-        if (type == KV_F16)
-            widen_f16_rows((const uint16_t *)piece + 2 * k * PIECE, 1 / step, scratch->pairs[k]);
-        else
-            widen_e4m3_rows(&widener, (const uint8_t *)piece + 2 * k * PIECE, scratch->pairs[k]);
-    }
-    for (int i = 0; i < 8; i++) /* the rest of a piece's worth, which comes during the products */
-        fetch_lines(&cursor);
-    at->piece++;
-    at->exponent = largest_exponent(type, tops);
-    at->fetched = cursor.fetched;
-    return step;
-}
-
 /* c[row][0..PIECE) += a[row] * the piece. */
 typedef struct {
     const ShortRow *a;
@@ -143,6 +118,57 @@ typedef struct {
     size_t c_stride;
     bool is_first; /* c starts from zero */
 } ShortMatmul;
+
+INLINE void add_short_sums(const ShortMatmul *p, int row, int column, const Ints *sums,
+                           float scale) {
+    float *c = p->c + row * p->c_stride + column;
+    Floats factor = splat(p->a[row].scale * scale);
+    EACH(v, PANEL_VECTORS)
+        store(c + v * LANES,
+              fused(to_floats(sums[v]), factor, p->is_first ? splat(0) : load(c + v * LANES)));
+}
+
+/* Fills scratch->pairs, and returns the value of a code. Given a constant number of `rows`, it
+ * multiplies those instead, so that memory is never left idle. */
+INLINE float widen_piece(KvType type, size_t rows, const ShortMatmul *p, PieceCursor *at,
+                         SegmentScratch *scratch) {
+    PieceCursor cursor = *at;
+    const void *piece = cursor.piece[0], *next = cursor.piece[1];
+    /* An F16 lies below 2^(exponent - 14). */
+    float step = (float)(1u << cursor.exponent) *
+                 (type == KV_F16 ? 0x1p-27f : 0x1p-18f / E4M3_GAIN / E4M3_SHRINK);
+    E4m3Widener widener = e4m3_widener(cursor.exponent);
+    Words tops[2] = {0};
+    Ints sums[FEW_QUERIES + 1][PANEL_VECTORS] = {0};
+    for (size_t k = 0; k < PIECE / 2; k++) {
+        if (rows ? type == KV_F16 || k % 2 : k % 4 < (type == KV_F16 ? 3 : 1))
+            fetch_lines(&cursor);
+        search_rows(type, next, k, tops);
+        int16_t held[PIECE][2], (*pairs)[2] = rows ? held : scratch->pairs[k];
+        if (type == KV_F16)
+            widen_f16_rows((const uint16_t *)piece + 2 * k * PIECE, 1 / step, pairs);
+        else
+            widen_e4m3_rows(&widener, (const uint8_t *)piece + 2 * k * PIECE, pairs);
+        EACH(r, rows)
+            EACH(v, PANEL_VECTORS)
+                sums[r][v] = dot_shorts(sums[r][v], (Shorts)splat_codes(p->a[r].codes + 2 * k),
+                                        (Shorts)load_words(pairs[v * LANES]));
+    }
+    for (int i = 0; !rows && i < 8; i++) /* the rest, which comes during the products */
+        fetch_lines(&cursor);
+    EACH(r, rows)
+        add_short_sums(p, (int)r, 0, sums[r], step);
+    at->piece++;
+    at->exponent = largest_exponent(type, tops);
+    at->fetched = cursor.fetched;
+    return step;
+}
+
+INLINE float take_piece(size_t rows, const ShortMatmul *p, PieceCursor *cursor,
+                        SegmentScratch *scratch) {
+    return cursor->type == KV_F16 ? widen_piece(KV_F16, rows, p, cursor, scratch)
+                                  : widen_piece(KV_FP8, rows, p, cursor, scratch);
+}
 
 INLINE void multiply_short_panel(int rows, const ShortMatmul *p, int first_row,
                                  const SegmentScratch *scratch, float scale) {
@@ -161,20 +187,20 @@ INLINE void multiply_short_panel(int rows, const ShortMatmul *p, int first_row,
                 }
             }
         }
-        UNROLL for (int r = 0; r < rows; r++) {
-            float *c = p->c + (first_row + r) * p->c_stride + column;
-            Floats factor = splat(a[r].scale * scale);
-            UNROLL for (size_t v = 0; v < PANEL_VECTORS; v++)
-                store(c + v * LANES, fused(to_floats(sums[r][v]), factor,
-                                           p->is_first ? splat(0) : load(c + v * LANES)));
-        }
+        EACH(r, rows)
+            add_short_sums(p, first_row + (int)r, column, sums[r], scale);
     }
 }
 
 KERNEL void multiply_short_piece(int rows, const ShortMatmul *p, PieceCursor *cursor,
                                  SegmentScratch *scratch) {
-    float scale = cursor->type == KV_F16 ? widen_piece(KV_F16, cursor, scratch)
-                                         : widen_piece(KV_FP8, cursor, scratch);
+    UNROLL for (int few = 1; few <= FEW_QUERIES; few++) {
+        if (few == rows) {
+            take_piece(few, p, cursor, scratch);
+            return;
+        }
+    }
+    float scale = take_piece(0, p, cursor, scratch);
     int row = 0;
     for (; row + SHORT_ROWS <= rows; row += SHORT_ROWS)
         multiply_short_panel(SHORT_ROWS, p, row, scratch, scale);

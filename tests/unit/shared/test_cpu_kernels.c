@@ -118,6 +118,11 @@ static void check_f16_attention(Cpu *cpu, int exponent, float outlier) {
         for (int i = 0; i < DIM; i++)
             ck_assert_double_eq_tol(sums[q][i] / totals[q] / size, expected[i], 5e-4);
     }
+    for (segment.query_count = 1; segment.query_count < 6; segment.query_count++) {
+        float few[QUERIES][DIM];
+        cpu->kernels->attend(&segment, &scratch, &(PartialSoftmax){few[0], tops, totals});
+        ck_assert_mem_eq(few, sums, segment.query_count * sizeof *few);
+    }
 }
 
 static void check_f16_size(Cpu *cpu, int exponent) {
