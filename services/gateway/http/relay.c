@@ -222,6 +222,7 @@ static bool choose_model(Listener *listener, Field body) {
     for (int i = 0; !model && i < models->count; i++)
         model = route->models & 1u << listener->candidates[i].task ? &models->all[i] : NULL;
     listener->model = model ?: models->all;
+    REQUIRE(listener->model);
     const Candidate *chosen = &listener->candidates[listener->model - models->all];
     if (!(route->models & 1u << chosen->task)) {
         listener->fault =

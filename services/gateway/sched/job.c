@@ -36,9 +36,10 @@ static void add_images(const ChoiceJob *job, Envelope *envelope, Buffer *payload
 static bool send_to(const ChoiceJob *job, uint64_t peer, Envelope *envelope, Span payload) {
     envelope->request = job->number;
     if (job->answer) /* which a lease that is held back has lost */
-        strcpy(envelope->request_ids, job->answer->request.id.text);
+        snprintf(envelope->request_ids, sizeof envelope->request_ids, "%s",
+                 job->answer->request.id.text);
     AUTO(buffer_free) Buffer with_images = {0};
-    if (payload.length && job->answer->request.images.count &&
+    if (payload.length && job->answer && job->answer->request.images.count &&
         envelope->which_body != Envelope_decode_job_tag) {
         text_add(&with_images, payload);
         add_images(job, envelope, &with_images);
