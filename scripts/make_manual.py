@@ -115,7 +115,7 @@ def man_page(command: Command, version: str) -> str:
 BASH = """\
 _coppice() {
     local current=${COMP_WORDS[COMP_CWORD]} previous=${COMP_WORDS[COMP_CWORD - 1]}
-    local words= files=
+    local words='' files=''
     # bash splits --name=value into three words.
     [[ $previous != = ]] || previous=${COMP_WORDS[COMP_CWORD - 2]}
     [[ $current != = ]] || current=

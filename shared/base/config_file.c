@@ -7,7 +7,18 @@
 #include "base/file.h"
 #include "base/memory.h"
 
-#define BLANKS " \t"
+#define NO_BREAK_SPACE "\xC2\xA0" /* as in a line that was pasted from a web page */
+
+static char *skip_blanks(char *text) {
+    while (isblank((unsigned char)*text) || strncmp(text, NO_BREAK_SPACE, 2) == 0)
+        text += isblank((unsigned char)*text) ? 1 : 2;
+    return text;
+}
+
+static bool ends_in_blank(const char *text, size_t length) {
+    return (length >= 1 && isblank((unsigned char)text[length - 1])) ||
+           (length >= 2 && memcmp(text + length - 2, NO_BREAK_SPACE, 2) == 0);
+}
 
 /* A comment starts at a # after a blank, outside the strings of a value that is JSON. */
 static size_t length_before_comment(const char *text) {
@@ -18,9 +29,11 @@ static size_t length_before_comment(const char *text) {
             at++;
         else if (is_json && text[at] == '"')
             in_string = !in_string;
-        else if (!in_string && text[at] == '#' && (!at || isblank((unsigned char)text[at - 1])))
+        else if (!in_string && text[at] == '#' && (!at || ends_in_blank(text, at)))
             break;
     }
+    while (ends_in_blank(text, at))
+        at -= isblank((unsigned char)text[at - 1]) ? 1 : 2;
     return at;
 }
 
@@ -40,7 +53,7 @@ static bool parse_value(char *text, ConfigEntry *entry, Error *error) {
         char *end = strchr(text + 1, *text);
         if (!end)
             return error_set(error, "a quote is not closed");
-        const char *rest = end + 1 + strspn(end + 1, BLANKS);
+        const char *rest = skip_blanks(end + 1);
         if (*rest && *rest != '#')
             return error_set(error, "there is more after the closing quote; a value with quotes "
                                     "inside it needs none around it");
@@ -58,14 +71,14 @@ static bool parse_line(char *text, ConfigEntry *entry, Error *error) {
     char *name = text + strspn(text, "-"), *end = name;
     for (; isalnum((unsigned char)*end) || *end == '-' || *end == '_'; end++)
         *end = (char)(*end == '_' ? '-' : tolower((unsigned char)*end));
-    char *sign = end + strspn(end, BLANKS);
+    char *sign = skip_blanks(end);
     if (end == name || (*sign != '=' && *sign != ':'))
         return error_set(error, "expected NAME = VALUE, such as port = 8080");
     *end = '\0';
     if (strncmp(name, "coppice-", strlen("coppice-")) == 0)
         name += strlen("coppice-");
     entry->name = argument_keep(xstrdup(name));
-    return parse_value(sign + 1 + strspn(sign + 1, BLANKS), entry, error);
+    return parse_value(skip_blanks(sign + 1), entry, error);
 }
 
 bool config_file_read(ConfigFile *file, const char *path, Error *error) {
@@ -76,7 +89,7 @@ bool config_file_read(ConfigFile *file, const char *path, Error *error) {
         return false;
     char *next = text.data;
     for (int line = 1; next && *next; line++) {
-        char *start = next + strspn(next, BLANKS), *end = start + strcspn(start, "\r\n");
+        char *start = skip_blanks(next), *end = start + strcspn(start, "\r\n");
         next = end + (strncmp(end, "\r\n", 2) == 0 ? 2 : *end != '\0');
         *end = '\0';
         if (!*start || *start == '#' || *start == ';')

@@ -228,13 +228,14 @@ TEST(a_file_is_read_as_people_save_it_and_gives_way_to_the_rest) {
     setenv("HOME", "/home/me", 1);
     Options options;
     Error error;
-    ck_assert_msg(parse_file(&options,
-                             "\xEF\xBB\xBF# mine\r\n\r\nport = 3\r\n  Threads=3\r\n"
-                             "--context: 32K # enough\rCOPPICE_KV_DTYPE = \"F16\"\n"
-                             "host = ::1\nmodel = a=~/m\nmodel = org/b\nquant = a=q6\n"
-                             "api_key = 'x#y'\nrequest-defaults = {\"stop\": \"\\\" #\"} # why",
-                             &error),
-                  "%s", error.text);
+    ck_assert_msg(
+        parse_file(&options,
+                   "\xEF\xBB\xBF# mine\r\n\r\nport = 3\r\n  Threads=3\r\n"
+                   "--context: 32K # enough\rCOPPICE_KV_DTYPE = \"F16\"\n"
+                   "host =\xC2\xA0::1\xC2\xA0\nmodel = a=~/m\nmodel = org/b\nquant = a=q6\n"
+                   "api_key = 'x#y'\nrequest-defaults = {\"stop\": \"\\\" #\"} # why",
+                   &error),
+        "%s", error.text);
     ck_assert_str_eq(options.api_key, "x#y");
     char *line = command_of(&options);
     ck_assert_str_eq(line, "child --model a=/home/me/m --model org/b --host ::1 --port 1 "
@@ -249,7 +250,7 @@ static const char *const bad_files[][2] = {
     {"[server]", "a.conf:1: expected NAME = VALUE"},
     {"api-key = #secret", "a.conf:1: the value is missing"},
     {"api-key = \"secret", "a.conf:1: a quote is not closed"},
-    {"api-key = secret\xC2\xA0", "a.conf:1: api-key: its character 7"},
+    {"api-key = secret\xC2\xA0x", "a.conf:1: api-key: its character 7"},
     {"context = 8k\nCONTEXT = 4k", "a.conf:2: context is set on line 1 too"},
     {"\nquant = q9", "a.conf:2: quant 'q9': expected"},
     {"\xFF\xFEp", "a.conf is not UTF-8"},
