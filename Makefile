@@ -66,7 +66,7 @@ $(BUILD)/obj/shared/base/version.o $(BUILD)/tidy/shared/base/version.ok: \
 	PROJECT_CPPFLAGS += -DCOPPICE_BUILD='"$(BUILD_ID)"'
 $(BUILD)/obj/shared/base/version.o: PROJECT_CPPFLAGS += -DCOPPICE_VERSION='"$(VERSION)"'
 
--include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)
+-include $(shell find $(BUILD)/obj -type f -name '*.d' 2>/dev/null)
 
 # Archives: the shared code, and each program's own without its main(), for tests to link too.
 

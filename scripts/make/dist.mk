@@ -38,6 +38,9 @@ endef
 
 packages: package-jetpack6 package-jetpack7
 
+# The manual is made with it, and the two must not build it at once.
+package-jetpack6 package-jetpack7: $(BUILD)/bin/coppice
+
 JETPACK6_CUDA = libcublas-12-6, cuda-cudart-12-6
 JETPACK7_CUDA = libcublas-13-0 | libcublas-13-2
 
