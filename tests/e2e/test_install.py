@@ -1,13 +1,15 @@
 """`make install`, `make deb` and `coppice download`: Coppice outside its checkout."""
 
+import os
 import re
 import shutil
+import socket
 import stat
 from pathlib import Path
 
 import pytest
 
-from harness import Server
+from harness import TIMEOUT, Server
 from installing import ROOT, make, output_of
 from mocks import MockHub, run
 
@@ -61,6 +63,18 @@ def package(build, tmp_path_factory):
 def test_the_package_serves(package, random_model):
     assert_serves(package / "usr", random_model("attention"), "cpu")
     output_of("md5sum", "--check", "--quiet", "DEBIAN/md5sums", cwd=package)
+
+
+def test_systemd_is_told_when_the_model_answers(build, random_model):
+    name = f"coppice-test-{os.getpid()}"
+    flags = ["--backend", "cpu", "--context", 64, "--threads", 1]
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(f"\0{name}")
+        systemd.settimeout(TIMEOUT)
+        told = {"NOTIFY_SOCKET": f"@{name}"}
+        with Server(build, random_model("attention"), *flags, env=told):
+            assert systemd.recv(64) == b"READY=1"
+        assert systemd.recv(64) == b"STOPPING=1"
 
 
 def test_the_package_depends_on_each_library_that_it_loads(package):
