@@ -345,7 +345,8 @@ static bool try_to_grant(LeaseManager *manager, Claim *claim) {
     Lease *lease = &claim->lease;
     PrefixMatch match = match_of(manager, claim);
     hold_prefix(manager, lease, match);
-    if (leases_spare_pages(manager) < missing_pages(claim) || !has_slots(manager, claim, match)) {
+    if (!radix_can_spare_pages(manager->radix, missing_pages(claim)) ||
+        !has_slots(manager, claim, match)) {
         reclaim_for(manager, claim);
         drop_sources(manager, lease);
         drop_pages(manager, lease);
@@ -386,7 +387,7 @@ static bool try_to_extend(LeaseManager *manager, Claim *claim) {
     if (!claim->announced || claim->is_set_aside ||
         claim->lease.capacity == claim->acquire.capacity)
         return true;
-    if (leases_spare_pages(manager) < missing_pages(claim)) {
+    if (!radix_can_spare_pages(manager->radix, missing_pages(claim))) {
         reclaim_for(manager, claim);
         return false;
     }

@@ -20,17 +20,17 @@ typedef struct Snapshot {
 } Snapshot;
 
 /* Only a full node has children. Siblings may begin alike: texts that part inside a page each have
- * their own copy of it. */
+ * their own copy of it. But none is the start of another. */
 struct RadixNode {
     RadixNode *parent;
     char *salt;             /* in a child of the root */
     int start, count, page; /* `start` is the position of the first token */
     int32_t tokens[PAGE_TOKENS];
     double used_ms;
-    bool is_offered; /* in an attention-only model, as a snapshot is */
-    LIST_HEAD(, RadixNode) children;
+    bool is_offered;      /* in an attention-only model, as a snapshot is */
+    RadixNode **children; /* by salt, and then by tokens: there may be one for each conversation */
+    int child_count;
     LIST_HEAD(, Snapshot) snapshots;
-    LIST_ENTRY(RadixNode) sibling;
     TAILQ_ENTRY(RadixNode) by_age;
 };
 
@@ -49,6 +49,38 @@ static int snapshot_position(const Snapshot *snapshot) {
     return snapshot->node->start + snapshot->length;
 }
 
+/* Where a child with those tokens is, or would go. Only the root's have a salt. */
+static int child_index(const RadixNode *parent, const char *salt, const int32_t *tokens,
+                       int count) {
+    int low = 0, high = parent->child_count;
+    while (low < high) {
+        int middle = (low + high) / 2;
+        const RadixNode *child = parent->children[middle];
+        int order = child->salt ? strcmp(child->salt, salt) : 0;
+        if (!order)
+            order = memcmp(child->tokens, tokens, MIN(child->count, count) * sizeof *tokens);
+        if ((order ?: child->count - count) < 0)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+static void add_child(RadixNode *parent, int index, RadixNode *child) {
+    parent->children = xrealloc(parent->children, (parent->child_count + 1) * sizeof(RadixNode *));
+    memmove(parent->children + index + 1, parent->children + index,
+            (parent->child_count++ - index) * sizeof(RadixNode *));
+    parent->children[index] = child;
+}
+
+static void remove_child(RadixNode *parent, const RadixNode *child) {
+    int index = child_index(parent, child->salt, child->tokens, child->count);
+    REQUIRE(parent->children[index] == child);
+    memmove(parent->children + index, parent->children + index + 1,
+            (--parent->child_count - index) * sizeof(RadixNode *));
+}
+
 Radix *radix_new(Storage *storage, bool needs_snapshots) {
     Radix *radix = xmalloc(sizeof *radix);
     *radix = (Radix){storage, &storage->pages, &storage->slots, .needs_snapshots = needs_snapshots};
@@ -64,22 +96,23 @@ static void remove_snapshot(Radix *radix, Snapshot *snapshot) {
 }
 
 static bool is_useless(const Radix *radix, const RadixNode *node) {
-    return radix->needs_snapshots && node->parent && LIST_EMPTY(&node->children) &&
+    return radix->needs_snapshots && node->parent && !node->child_count &&
            LIST_EMPTY(&node->snapshots);
 }
 
 /* Removes a leaf, and the ancestors that served only to reach it. */
 static void remove_leaf(Radix *radix, RadixNode *node) {
-    REQUIRE(LIST_EMPTY(&node->children));
+    REQUIRE(!node->child_count);
     for (Snapshot *snapshot = LIST_FIRST(&node->snapshots), *next; snapshot; snapshot = next) {
         next = LIST_NEXT(snapshot, in_node);
         remove_snapshot(radix, snapshot);
     }
     do {
         RadixNode *parent = node->parent;
-        LIST_REMOVE(node, sibling);
+        remove_child(parent, node);
         TAILQ_REMOVE(&radix->by_age, node, by_age);
         blocks_drop(radix->pages, node->page);
+        free(node->children);
         free(node->salt);
         free(node);
         node = parent;
@@ -91,6 +124,7 @@ void radix_free(Radix *radix) {
         /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): removal does update the list head */
         remove_leaf(radix, TAILQ_FIRST(&radix->by_age));
     }
+    free(radix->root.children);
     free(radix);
 }
 
@@ -150,9 +184,19 @@ static void consider(const Radix *radix, RadixNode *node, int common, Place *bes
 
 static Place find(const Radix *radix, Prefix prefix, int count) {
     Place best = {.match.slot = NO_SLOT};
-    for (const RadixNode *parent = &radix->root; parent;) {
-        RadixNode *child, *whole = NULL;
-        LIST_FOREACH(child, &parent->children, sibling) {
+    const RadixNode *parent = &radix->root;
+    for (int start = 0; parent && start < count; start += PAGE_TOKENS) {
+        /* The longest match is a neighbour. The last snapshot may be in any sibling, but then there
+         * are no more of those than slots. */
+        int first = 0, end = parent->child_count;
+        if (!radix->needs_snapshots) {
+            int index = child_index(parent, prefix.salt, prefix.ids + start,
+                                    MIN(PAGE_TOKENS, count - start));
+            first = MAX(index - 1, 0), end = MIN(index + 1, end);
+        }
+        RadixNode *whole = NULL;
+        for (int i = first; i < end; i++) {
+            RadixNode *child = parent->children[i];
             int common = common_length(child, prefix, count);
             consider(radix, child, common, &best);
             if (common == PAGE_TOKENS)
@@ -223,24 +267,20 @@ uint64_t radix_reuse(Radix *radix, Prefix prefix, int length, const int32_t *wan
 static RadixNode *descend(Radix *radix, RadixNode *parent, int start, Prefix prefix, int count,
                           int page) {
     int length = MIN(PAGE_TOKENS, count - start);
-    RadixNode *child, *shorter = NULL;
-    LIST_FOREACH(child, &parent->children, sibling) {
-        int common = common_length(child, prefix, count);
-        if (common == length)
-            return child;
-        if (common == child->count)
-            shorter = child;
-    }
+    int index = child_index(parent, prefix.salt, prefix.ids + start, length);
+    if (index < parent->child_count &&
+        common_length(parent->children[index], prefix, count) == length)
+        return parent->children[index];
     blocks_hold(radix->pages, page);
-    child = shorter;
-    if (child) {
+    RadixNode *child = index ? parent->children[index - 1] : NULL;
+    if (child && common_length(child, prefix, count) == child->count) {
         blocks_drop(radix->pages, child->page);
     } else {
         child = xcalloc(1, sizeof *child);
         child->parent = parent;
         child->salt = start ? NULL : xstrdup(prefix.salt);
         child->start = start;
-        LIST_INSERT_HEAD(&parent->children, child, sibling);
+        add_child(parent, index, child);
         TAILQ_INSERT_TAIL(&radix->by_age, child, by_age);
     }
     child->page = page;
@@ -333,9 +373,8 @@ static bool offer_node(Radix *radix, RadixNode *node) {
     if (!radix->storage->disk.begin || radix->needs_snapshots || node->is_offered ||
         node->count < PAGE_TOKENS)
         return false;
-    const RadixNode *child;
-    LIST_FOREACH(child, &node->children, sibling) {
-        if (child->count == PAGE_TOKENS)
+    for (int i = 0; i < node->child_count; i++) {
+        if (node->children[i]->count == PAGE_TOKENS)
             return false;
     }
     offer_path(radix, node, node->start + PAGE_TOKENS, NO_SLOT);
@@ -399,7 +438,7 @@ static RadixNode *leaf_to_evict(const Radix *radix) {
     RadixNode *leaf, *least = TAILQ_FIRST(&radix->by_age);
     int least_need = NEEDED + 1;
     TAILQ_FOREACH(leaf, &radix->by_age, by_age) {
-        if (!LIST_EMPTY(&leaf->children) || radix->pages->references[leaf->page] > 1)
+        if (leaf->child_count || radix->pages->references[leaf->page] > 1)
             continue;
         int need = (int)need_of_leaf(radix, leaf);
         if (need == SPENT)
@@ -425,8 +464,8 @@ void radix_free_pages(Radix *radix, int count) {
  * begins alike. */
 static int last_snapshot_within(const RadixNode *node, int count) {
     int last = 0;
-    const RadixNode *sibling;
-    LIST_FOREACH(sibling, &node->parent->children, sibling) {
+    for (int i = 0; i < node->parent->child_count; i++) {
+        const RadixNode *sibling = node->parent->children[i];
         if (node->salt && strcmp(node->salt, sibling->salt) != 0)
             continue;
         const Snapshot *other;
@@ -493,12 +532,20 @@ bool radix_free_slot(Radix *radix, double bid) {
     return true;
 }
 
-int radix_spare_pages(const Radix *radix) {
+static int count_spare_pages(const Radix *radix, int enough) {
     int spare = radix->pages->free_count;
-    const RadixNode *node;
-    TAILQ_FOREACH(node, &radix->by_age, by_age)
+    for (const RadixNode *node = TAILQ_FIRST(&radix->by_age); node && spare < enough;
+         node = TAILQ_NEXT(node, by_age))
         spare += radix->pages->references[node->page] == 1;
     return spare;
+}
+
+int radix_spare_pages(const Radix *radix) {
+    return count_spare_pages(radix, radix->pages->total);
+}
+
+bool radix_can_spare_pages(const Radix *radix, int count) {
+    return count_spare_pages(radix, count) >= count;
 }
 
 int radix_spare_slots(const Radix *radix) {

@@ -130,6 +130,7 @@ double radix_bid(Purpose purpose, int tokens);
 
 /* What would be free if all that the tree alone holds were evicted. */
 int radix_spare_pages(const Radix *radix);
+bool radix_can_spare_pages(const Radix *radix, int count); /* which counts only so far */
 int radix_spare_slots(const Radix *radix);
 
 /* With a disk, the tree offers it a prefix once after each use: an attention-only model's whole
