@@ -90,7 +90,7 @@ static const Command commands[] = {
 int main(int argc, char **argv) {
     Error error;
     Status status = command_dispatch("coppice", commands, argc - 1, argv + 1, &error);
-    if (status != STATUS_OK)
+    if (status != STATUS_OK && *error.text)
         terminal_complain("%s", error.text);
     return (int)status;
 }

@@ -1,6 +1,7 @@
 """The access log, and the id that follows a request through the services."""
 
 import json
+import os
 import re
 import signal
 import socket
@@ -149,6 +150,16 @@ def test_a_client_that_leaves_is_logged(server, stream, status):
             wait_until(lambda: len(lines_of(server, request_id)) >= 3, "its prefill")
         line = access_line(server, request_id)
     assert (line["status"], line["end"]) == (status, "disconnected")
+
+
+def test_a_failed_start_is_json_too_whatever_its_cause_says(build, tmp_path):
+    folder = tmp_path / os.fsdecode('a"b\\\té'.encode() + b"\xff")
+    folder.mkdir()
+    command = [build / "bin/coppice", "serve", "--model", folder, "--log-format", "json"]
+    result = subprocess.run([*command, "--port", str(free_port())], capture_output=True)
+    (line,) = map(json.loads, result.stderr.splitlines())
+    assert result.returncode == 1 and line["level"] == "error"
+    assert 'a"b\\\té\xff lacks config.json' in line["message"]
 
 
 def test_a_log_that_nobody_reads_holds_up_nothing(build, random_model, tmp_path_factory):

@@ -605,6 +605,10 @@ Status serve_command(int count, char **arguments, Error *error) {
     log_configure("serve", options.log_level);
     log_start(options.log_format);
     bool ok = serve(&options, error);
+    if (!ok && options.log_format == LOG_JSON) {
+        log_error("%s", error->text);
+        *error = (Error){0}; /* it has been said */
+    }
     log_finish();
     return ok ? STATUS_OK : STATUS_FAILED;
 }
