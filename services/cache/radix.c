@@ -438,6 +438,7 @@ static RadixNode *leaf_to_evict(const Radix *radix) {
     RadixNode *leaf, *least = TAILQ_FIRST(&radix->by_age);
     int least_need = NEEDED + 1;
     TAILQ_FOREACH(leaf, &radix->by_age, by_age) {
+        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): removal does update the list head */
         if (leaf->child_count || radix->pages->references[leaf->page] > 1)
             continue;
         int need = (int)need_of_leaf(radix, leaf);

@@ -232,8 +232,10 @@ static void on_stop_signal(evutil_socket_t number, short what, void *argument) {
 /* Until the loop runs, so that a long load can be interrupted. With no handler, a container's first
  * process would not get the signal at all. */
 static void exit_at_once(int number) {
+    /* NOLINTBEGIN(bugprone-signal-handler): the log is made for that */
     log_stop(number);
     log_finish();
+    /* NOLINTEND(bugprone-signal-handler) */
     _exit(0);
 }
 

@@ -173,6 +173,7 @@ def test_what_waiting_requests_hold_is_bounded(server, clients):
 def test_unread_responses_are_bounded(server, clients):
     """Responses repeats a request's metadata."""
     fields = {"input": "Hello", "max_output_tokens": 1, "metadata": {"a": "x" * 30 * MIB}}
+    fields["store"] = False  # or the memory would rightly stay in use
     unread = []
     for _ in range(5):
         unread.append(clients.connect(request(fields, "/v1/responses")))

@@ -14,7 +14,7 @@ TraceParent trace_parent_parse(Span header) {
                      (header.data[length] == '-' && !span_starts_with(header, "00")));
     for (size_t i = 0; is_sound && i < length; i++)
         is_sound = form[i] == '-' ? header.data[i] == '-'
-                                  : memchr("0123456789abcdef", header.data[i], 16) != NULL;
+                                  : header.data[i] && strchr("0123456789abcdef", header.data[i]);
     TraceParent parent = {0};
     if (is_sound) {
         memcpy(parent.trace_id, header.data + 3, sizeof parent.trace_id - 1);
