@@ -97,7 +97,8 @@ static QueuedPrompt *take_turns_at_images(PrefillQueue *queue, QueuedPrompt *lea
     if (!prompt_has_image_within(&leader->prompt, queue->chunk_rows))
         return leader;
     const Prompt *last = queue->at_image ? &queue->at_image->prompt : NULL;
-    if (!last || (last->computed > queue->at_image_from && !prompt_is_inside_image(last))) {
+    if (!last || !is_most_urgent(queue, queue->at_image) ||
+        (last->computed > queue->at_image_from && !prompt_is_inside_image(last))) {
         queue->at_image = leader;
         queue->at_image_from = leader->prompt.computed;
     }

@@ -10,7 +10,7 @@
  *
  * Only a leader's rows may be an image's. From the start of an image's encoding until its last row
  * is computed, its prompt leads in place of any other that is at an image. So no image is given up
- * half encoded, or loses its embeddings to another. */
+ * half encoded, or loses its embeddings, but to a more urgent one. */
 #pragma once
 
 #include <sys/queue.h>

@@ -148,6 +148,17 @@ TEST(an_image_is_not_interrupted_by_another_but_text_goes_on) {
     queue_abandon(&queue, -1);
 }
 
+TEST(a_more_urgent_image_interrupts_another) {
+    PrefillQueue queue = {.chunk_rows = CHUNK};
+    add_with_image(&queue, 0, 10 * CHUNK, 2, 9 * CHUNK);
+    queue_rerank(&queue, queue_find(&queue, 0), rank_of(1, 0));
+    run_pass(&queue);
+    add_with_image(&queue, 1, 4, 1, 3);
+    ck_assert_uint_eq(run_pass(&queue), 1 << 1);
+    ck_assert_uint_eq(run_pass(&queue), 1 << 0);
+    queue_abandon(&queue, -1);
+}
+
 TEST(spare_rows_go_to_no_image) {
     PrefillQueue queue = {.chunk_rows = CHUNK};
     add(&queue, 0, 0, 1);
