@@ -176,10 +176,33 @@ static void log_model(const Cache *cache, const Checkpoint *checkpoint) {
              cache->budget.context, cache->budget.slots, gib[POOL_SLOTS]);
 }
 
+/* A tower's recipes come last. One whose weights are damaged is left out, unless --mmproj named it.
+ */
+static bool load_weights(Cache *cache, Checkpoint *checkpoint, Error *error) {
+    const Options *options = &cache->service->options;
+    Model *model = &cache->model;
+    void *pool = model->pools[POOL_WEIGHTS].base;
+    Checkpoint text = *checkpoint, tower = *checkpoint;
+    while (text.recipes[text.recipe_count - 1].layer == IN_TOWER)
+        text.recipe_count--;
+    tower.recipes += text.recipe_count;
+    tower.recipe_count -= text.recipe_count;
+    if (!checkpoint_load(&text, model->backend, pool, options->threads, error))
+        return false;
+    if (!tower.recipe_count ||
+        checkpoint_load(&tower, model->backend, pool, options->threads, error))
+        return true;
+    if (!checkpoint_give_up_tower(checkpoint, options, error))
+        return false;
+    model->plan.tower.config = (TowerConfig){0};
+    weight_cache_close(cache->weights); /* a later start would take the pool for whole */
+    cache->weights = NULL;
+    return model->backend->finish(model->backend, error);
+}
+
 static bool fill_pools(Cache *cache, Checkpoint *checkpoint, const char *source, Error *error) {
     const Options *options = &cache->service->options;
     Model *model = &cache->model;
-    Backend *backend = model->backend;
     bool is_planned = options_has_several(options)
                           ? plan_share(cache, checkpoint, error)
                           : plan_memory(model, checkpoint, options, &cache->budget, error);
@@ -197,8 +220,7 @@ static bool fill_pools(Cache *cache, Checkpoint *checkpoint, const char *source,
         log_info("loaded in %.1f s, from the weight cache", (clock_ms() - start) / 1000);
         return true;
     }
-    if (!checkpoint_load(checkpoint, backend, model->pools[POOL_WEIGHTS].base, options->threads,
-                         error))
+    if (!load_weights(cache, checkpoint, error))
         return false;
     log_info("loaded in %.1f s", (clock_ms() - start) / 1000);
     weight_cache_save(cache->weights);

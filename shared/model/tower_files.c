@@ -181,6 +181,15 @@ void checkpoint_drop_tower(Checkpoint *checkpoint, const char *reason) {
     error_format(&checkpoint->no_images, "%s", reason);
 }
 
+bool checkpoint_give_up_tower(Checkpoint *checkpoint, const Options *options, Error *error) {
+    error_prepend(error, "the vision tower can't be used");
+    if (options->mmproj)
+        return false;
+    log_warning("%s; serving text only", error->text);
+    checkpoint_drop_tower(checkpoint, "its vision tower can't be used; the server's log says why");
+    return true;
+}
+
 static bool plan_tower(Checkpoint *checkpoint, const char *path, const Backend *backend,
                        const Options *options, Error *error) {
     TowerConfig config = {.output = checkpoint->plan.config.hidden,
@@ -210,12 +219,7 @@ bool checkpoint_add_tower(Checkpoint *checkpoint, const char *path, const Backen
         checkpoint_drop_tower(checkpoint, "--max-image-tokens 0 has turned images off");
         return true;
     }
-    if (plan_tower(checkpoint, path, backend, options, error))
-        return true;
-    error_prepend(error, "the vision tower can't be used");
-    if (options->mmproj)
-        return false;
-    log_warning("%s; serving text only", error->text);
-    checkpoint_drop_tower(checkpoint, "its vision tower can't be used; the server's log says why");
-    return checkpoint_replan(checkpoint, backend, options, error);
+    return plan_tower(checkpoint, path, backend, options, error) ||
+           (checkpoint_give_up_tower(checkpoint, options, error) &&
+            checkpoint_replan(checkpoint, backend, options, error));
 }

@@ -11,5 +11,9 @@ bool checkpoint_add_tower(Checkpoint *checkpoint, const char *path, const Backen
 /* The next plan has no tower, and `no_images` says why. */
 void checkpoint_drop_tower(Checkpoint *checkpoint, const char *reason);
 
+/* The same with a warning, for a tower that `error` finds fault with. False if --mmproj named it.
+ */
+bool checkpoint_give_up_tower(Checkpoint *checkpoint, const Options *options, Error *error);
+
 #define IMAGE_PROCESSOR_FILE "preprocessor_config.json"
 #define PROCESSOR_FILE "processor_config.json"

@@ -6,6 +6,7 @@ import re
 import pytest
 
 import small_vision
+from harness import Server
 from quantize_driver import quantize
 from small_vision import QWEN, SMOLVLM
 
@@ -59,6 +60,24 @@ def test_a_tower_that_cannot_be_used_leaves_a_text_model(
     (tmp_path / file).write_text(json.dumps(settings))
     report = inspect(tmp_path)
     assert reason in report and "serving text only" in report and "It fits" in report
+
+
+def test_a_tower_with_damaged_weights_leaves_a_text_model(build, tmp_path, monkeypatch):
+    tensors = small_vision.tower_tensors(QWEN)
+    tensors["model.visual.blocks.1.mlp.linear_fc1.weight"][3, 5] = float("nan")
+    monkeypatch.setattr(small_vision, "tower_tensors", lambda kind: tensors)
+    flags = ["--backend", "cpu", "--context", "256", "--threads", "1"]
+    with Server(build, small_vision.save(tmp_path, QWEN), *flags) as server:
+        text, image = (
+            server.post(
+                "/v1/chat/completions",
+                {"messages": [{"role": "user", "content": content}], "max_tokens": 1},
+            )
+            for content in ("Hello", [small_vision.image_part(small_vision.picture(9, 5))])
+        )
+    assert text.status == 200
+    assert image.status == 400 and "vision tower can't be used" in image.text
+    assert "linear_fc1.weight" in server.log and "serving text only" in server.log
 
 
 def test_quantize_keeps_the_tower(build, inspect, tmp_path):
