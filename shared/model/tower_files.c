@@ -156,6 +156,26 @@ static FilePath find_mmproj(const char *model) {
     return (FilePath){""};
 }
 
+static bool has_tower(const Family *family) {
+    for (const TowerType *const *type = tower_types; *type; type++)
+        if (is_listed(family->type, (*type)->model_types))
+            return true;
+    return false;
+}
+
+bool gguf_lacks_mmproj(const char *model) {
+    Container *container = *find_mmproj(model).text ? NULL : container_open(model, &(Error){0});
+    if (!container)
+        return false;
+    const char *architecture = json_text(container->gguf, "general.architecture", "");
+    bool lacks = false;
+    for (const Family *const *family = families; *family; family++)
+        lacks |= (*family)->gguf_type && strcmp((*family)->gguf_type, architecture) == 0 &&
+                 has_tower(*family);
+    container_close(container);
+    return lacks;
+}
+
 static bool read_gguf(Checkpoint *checkpoint, const char *model, const char *named, TowerConfig *c,
                       Error *error) {
     FilePath path = named ? file_path("%s", named) : find_mmproj(model);

@@ -15,5 +15,8 @@ void checkpoint_drop_tower(Checkpoint *checkpoint, const char *reason);
  */
 bool checkpoint_give_up_tower(Checkpoint *checkpoint, const Options *options, Error *error);
 
+/* Whether that GGUF model is of a family with a tower, and has no mmproj file beside it. */
+bool gguf_lacks_mmproj(const char *model);
+
 #define IMAGE_PROCESSOR_FILE "preprocessor_config.json"
 #define PROCESSOR_FILE "processor_config.json"

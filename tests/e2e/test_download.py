@@ -562,6 +562,20 @@ def test_the_best_mmproj_file_comes_with_its_model(home, hub, projectors):
     assert set(home.snapshot()) == {Q4, projectors[0]}
 
 
+@pytest.mark.parametrize("projectors", [[], ["mmproj-F16.gguf"]])
+def test_a_cached_vision_model_asks_once_for_its_mmproj(home, hub, tmp_path, projectors):
+    config = small_models.config_of("qwen3_5_text")
+    contents = small_gguf.contents_of(config, small_models.tensors_of(config))
+    hub.files = {Q4: small_gguf.save(tmp_path / "file", *contents).read_bytes()}
+    hub.files |= {name: name.encode() for name in projectors}
+    home.hub_download(Q4)
+    assert "warning" not in home.succeeds()
+    assert set(home.snapshot()) == {Q4, *projectors}
+    hub.requests.clear()
+    home.succeeds()
+    assert hub.requests == []
+
+
 def test_a_cached_near_miss_does_not_stand_in_for_the_tag(home, hub):
     hub.files = GGUFS
     home.hub_download(MIXED_Q4)

@@ -165,6 +165,11 @@ static bool link_cached(const Hub *hub, const Buffer *names, Error *error) {
     return true;
 }
 
+/* Under this name the cache notes that a GGUF model has no mmproj file. */
+static FilePath mmproj_note(const char *model) {
+    return file_path("%s.mmproj", basename(model));
+}
+
 static bool fetch_gguf(Hub *hub, const char *tag, Error *error) {
     AUTO(buffer_free) Buffer names = {0}, wanted = {0}, shards = {0};
     if (!hub_list_gguf(hub, &names, error))
@@ -177,11 +182,13 @@ static bool fetch_gguf(Hub *hub, const char *tag, Error *error) {
         return error_wrap(error, "the model '%s'", hub->model);
     if (!hub->previews)
         log_info("downloading %s of %s to %s", chosen, hub->model, hub->folder);
+    const char *mmproj = gguf_choose_mmproj(&names, chosen);
     add_shards(&shards, chosen);
     add_shards(&wanted, gguf_choose_mtp(&names, chosen));
-    add_shards(&wanted, gguf_choose_mmproj(&names, chosen));
+    add_shards(&wanted, mmproj);
     add_shards(&wanted, chosen);
-    return fetch_weights(hub, &wanted, &shards, NULL, error) && link_cached(hub, &names, error);
+    return fetch_weights(hub, &wanted, &shards, NULL, error) && link_cached(hub, &names, error) &&
+           (mmproj || note_absent(hub, mmproj_note(chosen).text, error));
 }
 
 static void restore_umask(const mode_t *mask) {
@@ -266,9 +273,13 @@ static void complete_cached(const HubName *name, const char *found) {
             !(has_settings(name->folder.text, commit) && has_modules(name, commit, found)) &&
             !fetch(name, commit, false, &error))
             log_warning("serving the cached files, which may lack settings: %s", error.text);
-    } else if (!gguf_fits_exactly(found, name->tag) && !fetch(name, commit, false, &error)) {
-        log_warning("serving the cached %s: %s", basename(found), error.text);
+        return;
     }
+    bool lacks_mmproj = commit && !is_settled(name->folder.text, commit, mmproj_note(found).text) &&
+                        gguf_lacks_mmproj(found);
+    if ((lacks_mmproj || !gguf_fits_exactly(found, name->tag)) &&
+        !fetch(name, commit, false, &error))
+        log_warning("serving the cached %s: %s", basename(found), error.text);
 }
 
 bool download_if_missing(const char *model, const char *revision, Error *error) {
