@@ -115,6 +115,7 @@ static void end_reading(Reading *reading, Results *results, size_t printed) {
         return;
     }
     results->count = inputs->count;
+    inputs->width = results->width;
     inputs->values = results->values = xmalloc(MAX(values, 1));
 }
 

@@ -36,7 +36,8 @@ typedef struct {
     InputHeader *headers; /* [count] */
     IdList ids;           /* end to end */
 
-    float *values; /* [count][ModelInfo.width], to be filled; they belong to the Response */
+    int width;     /* the model's, when the request was read */
+    float *values; /* [count][width], to be filled; they belong to the Response */
     size_t bytes;  /* the most that the ids, the values and the response take */
 } PoolInputs;
 

@@ -390,6 +390,21 @@ static void review_request(const PoolQueue *queue, PoolRequest *request) {
         answer_fail(answer, fault_of_absence(awaited));
 }
 
+/* A cache may load other files than the last did, as after an idle unload. */
+static void fail_outdated(const PoolQueue *queue) {
+    const ModelInfo *model = &queue->peers->model;
+    const PoolRequest *request;
+    TAILQ_FOREACH(request, &queue->requests, link) {
+        const PoolInputs *inputs = request->inputs;
+        if (request->answer->handler &&
+            (inputs->width != model->width ||
+             model->task != (inputs->settings.has_query ? TASK_RERANK : TASK_EMBED)))
+            answer_fail(request->answer,
+                        fault_of(FAULT_UNAVAILABLE, "The model's files have been replaced since "
+                                                    "this request arrived. Send it again."));
+    }
+}
+
 void pool_queue_review(PoolQueue *queue) {
     for (PoolPass *pass = LIST_FIRST(&queue->passes), *next; pass; pass = next) {
         next = LIST_NEXT(pass, link);
@@ -462,6 +477,7 @@ bool pool_queue_receive(PoolQueue *queue, const Message *message) {
 }
 
 void pool_queue_dispatch(PoolQueue *queue) {
+    fail_outdated(queue);
     remove_ended(queue);
     if (TAILQ_EMPTY(&queue->requests))
         return;

@@ -18,7 +18,7 @@ static void submit_texts(int c, int count, int length, int priority) {
     Request request = {.kind = PROMPT_POOLED,
                        .priority = priority,
                        .inputs = {count, .settings.max_tokens = LONGEST,
-                                  .lengths = xcalloc(count, sizeof(uint32_t)),
+                                  .lengths = xcalloc(count, sizeof(uint32_t)), .width = 1,
                                   .values = results[c]}};
     for (int i = 0; i < count; i++) {
         request.inputs.lengths[i] = length;
@@ -149,7 +149,7 @@ TEST(a_corpus_has_a_turn_among_urgent_requests) {
 TEST_EACH(a_bad_input_is_refused_by_its_index_before_any_is_computed, 2) {
     start_pooling();
     Request request = {.kind = PROMPT_POOLED,
-                       .inputs = {3, .settings.max_tokens = LONGEST,
+                       .inputs = {3, .settings.max_tokens = LONGEST, .width = 1,
                                   .lengths = xmemdup((uint32_t[]){1, 1, _i ? 0 : 41}, 12)}};
     memset(buffer_extend(&request.inputs.texts, 43), 1, 43);
     scheduler_submit(scheduler, &request, on_event, client);
@@ -226,4 +226,20 @@ TEST(a_request_that_faults_two_workers_fails) {
         scheduler_check(scheduler);
     }
     assert_contains(client->fault.error.text, "made the prefill service fail twice");
+}
+
+TEST(a_request_fails_if_the_model_comes_back_as_another) {
+    start_pooling();
+    submit_texts(0, 1, 1, 0);
+    const Sent *piece = EXPECT(TOKENIZER, encode_batch);
+    peers.model.width = 2;
+    encode(piece);
+    expect_silence();
+    ck_assert(client->fault.kind == FAULT_UNAVAILABLE && scheduler_is_idle(scheduler));
+
+    peers.model.width = 1;
+    peers.model.task = TASK_RERANK;
+    submit_texts(1, 1, 1, 0);
+    expect_silence();
+    assert_contains(clients[1].fault.error.text, "replaced");
 }
