@@ -194,8 +194,8 @@ static uint64_t digest_request(const Options *server) {
                   server->idle_unload > 0);
     for (int i = 0; i < server->model_count; i++) {
         Options own = options_of_model(server, i, true);
-        buffer_printf(&text, "\n%s %s %d %d %d", options_model_name(&own), own.revision, own.quant,
-                      own.kv_type, own.context);
+        buffer_printf(&text, "\n%s %s %d %d %d", own.model, own.revision, own.quant, own.kv_type,
+                      own.context);
     }
     return XXH3_64bits(text.data, text.length);
 }
