@@ -154,9 +154,10 @@ class Server:
         def reached():
             assert self.process.poll() is None, f"the server has exited:\n{self.log}"
             try:
-                return self.get("/health").status == status
+                health = self.get("/health")
             except OSError:
                 return False
+            return health.status == status and '"degraded"' not in health.text
 
         wait_until(reached, f"/health to answer {status}")
 

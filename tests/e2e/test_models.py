@@ -133,8 +133,12 @@ def test_a_model_that_can_not_load_again_leaves_the_others_alone(server, encoder
     wait_until(lambda: re.search(r"cache +error: \[rerank\]", server.log), "a failed load")
     assert stream.finish() == expected
     assert server.post("/v1/embeddings", {"input": "a"}).status == 200
-    server.wait_for_health(503)
-    assert server.get("/health").json["detail"].startswith("rerank: ")
+    wait_until(lambda: server.get("/health?model=rerank").status == 503, "the gateway to notice")
+    health = server.get("/health")
+    assert (health.status, health.json["status"]) == (200, "degraded")
+    assert health.json["detail"].startswith("rerank: ") and server.metric("coppice_ready") == 0
+    assert server.get("/health?model=chat").json["status"] == "ok"
+    assert server.get("/health?model=chat", {}).status == 401
     assert command(server, "restart", "tokenizer", "--model", "small").returncode == 0
     hidden.rename(weights)
     server.wait_for_health(200)

@@ -64,23 +64,34 @@ StoreView routes_store(const Api *api, const Exchange *exchange) {
     return response_store_view(api->responses, access_key_of(&caller));
 }
 
+/* Leaves *index as it is without ?model=. False once the request has been refused. */
+static bool find_asked_model(const Api *api, Exchange *exchange, int *index) {
+    AUTO_FREE char *name = exchange_argument(exchange, "model");
+    Caller caller = caller_of(exchange);
+    Fault fault = {.kind = FAULT_INVALID, "model"};
+    if (!name || (access_check_key(&api->access, &caller, &fault) &&
+                  options_require_model(api->options, name, index, &fault.error)))
+        return true;
+    routes_refuse(api, exchange, &fault);
+    return false;
+}
+
 /* A model's name may be a path, which is not for those who lack the key. */
 static void serve_health(const Api *api, Exchange *exchange) {
+    int index = WHOLE_SERVER;
+    if (!find_asked_model(api, exchange, &index))
+        return;
     Buffer json = {0};
     Caller caller = caller_of(exchange);
     bool names_models = access_check_key(&api->access, &caller, &(Fault){0});
-    bool ready = monitor_write_health(api->monitor, names_models, &json);
-    exchange_send_json(exchange, ready ? 200 : 503, &json);
+    Health health = monitor_write_health(api->monitor, index, names_models, &json);
+    exchange_send_json(exchange, health == HEALTH_UNAVAILABLE ? 503 : 200, &json);
 }
 
 static void serve_status(const Api *api, Exchange *exchange) {
-    AUTO_FREE char *name = exchange_argument(exchange, "model");
     int index = 0;
-    Fault fault = {.kind = FAULT_INVALID, "model"};
-    if (name && !options_require_model(api->options, name, &index, &fault.error)) {
-        routes_refuse(api, exchange, &fault);
+    if (!find_asked_model(api, exchange, &index))
         return;
-    }
     Buffer json = {0};
     monitor_write_status(api->monitor, index, &json);
     exchange_add_header(exchange, "Cache-Control", "no-store");

@@ -119,8 +119,9 @@ static void write_server(Writer *writer, const Monitor *monitor) {
         label(writer, "backend", model->peers.model.backend);
         gauge(writer, "coppice_info", 1, "What is served.");
     }
-    gauge(writer, "coppice_ready", monitor_is_ready(monitor, false, &(Fault){0}),
-          "1 while /health answers 200.");
+    gauge(writer, "coppice_ready",
+          monitor_health(monitor, WHOLE_SERVER, false, &(Fault){0}) == HEALTH_OK,
+          "1 while every model is ready.");
     gauge(writer, "coppice_start_time_seconds", (double)monitor->started,
           "When the gateway started, in Unix time.");
     begin(writer, "counter", "coppice_errors_total", "Errors sent to clients, on any route.");

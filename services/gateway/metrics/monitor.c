@@ -182,14 +182,21 @@ void monitor_free(Monitor *monitor) {
 
 /* /health */
 
-bool monitor_is_ready(const Monitor *monitor, bool names_models, Fault *fault) {
-    for (int i = 0; i < monitor->count; i++) {
-        const ServedModel *model = monitor->models[i].served;
-        if (names_models ? !served_is_ready(model, true, fault)
-                         : !peers_is_ready(&model->peers, true, fault))
-            return false;
+Health monitor_health(const Monitor *monitor, int model, bool names_models, Fault *fault) {
+    int whole = 0, starting = 0, failed = 0;
+    for (int i = monitor->count - 1; i >= 0; i--) {
+        const ServedModel *served = monitor->models[i].served;
+        if (model != WHOLE_SERVER && model != i)
+            continue;
+        if (names_models ? served_is_ready(served, true, fault)
+                         : peers_is_ready(&served->peers, true, fault))
+            whole++;
+        else if (peers_are_gathering(&served->peers) && !*served->loading.failure.text)
+            starting++;
+        else
+            failed++;
     }
-    return true;
+    return !whole || starting ? HEALTH_UNAVAILABLE : failed ? HEALTH_DEGRADED : HEALTH_OK;
 }
 
 static void write_vitals(const Process *process, double now, Buffer *out) {
@@ -204,18 +211,19 @@ static void write_vitals(const Process *process, double now, Buffer *out) {
 }
 
 /* Leaves the object open. */
-static bool open_health(const Monitor *monitor, bool names_models, Buffer *out) {
-    Fault fault;
-    bool ready = monitor_is_ready(monitor, names_models, &fault);
+static Health open_health(const Monitor *monitor, int model, bool names_models, Buffer *out) {
+    static const char *const names[] = {"ok", "degraded", "unavailable"};
+    Fault fault = {0};
+    Health health = monitor_health(monitor, model, names_models, &fault);
     const char *backend = NULL;
     for (int i = 0; i < monitor->count && !backend; i++)
         if (*monitor->models[i].served->peers.model.backend)
             backend = monitor->models[i].served->peers.model.backend;
-    json_printf(out, "{'status':'%s','version':'%s','build':'%s','backend':'%s',",
-                ready ? "ok" : "unavailable", coppice_version, coppice_build, backend);
-    if (!ready)
+    json_printf(out, "{'status':'%s','version':'%s','build':'%s','backend':'%s',", names[health],
+                coppice_version, coppice_build, backend);
+    if (health != HEALTH_OK)
         json_printf(out, "'detail':'%s',", fault.error.text);
-    return ready;
+    return health;
 }
 
 /* From the one at `first`. With a sample, they have their vitals too. */
@@ -238,15 +246,15 @@ static void write_services(const ModelMonitor *monitor, int first, bool names_mo
     }
 }
 
-bool monitor_write_health(Monitor *monitor, bool names_models, Buffer *out) {
-    bool ready = open_health(monitor, names_models, out);
+Health monitor_write_health(Monitor *monitor, int model, bool names_models, Buffer *out) {
+    Health health = open_health(monitor, model, names_models, out);
     json_printf(out, "'services':[");
     for (int i = 0; i < monitor->count; i++) {
         monitor_look(&monitor->models[i]);
         write_services(&monitor->models[i], i > 0, names_models, NULL, out);
     }
     json_printf(out, "]}");
-    return ready;
+    return health;
 }
 
 /* /status */
@@ -356,7 +364,7 @@ static void write_summary(ModelMonitor *monitor, Buffer *out) {
 }
 
 void monitor_write_status(Monitor *all, int index, Buffer *out) {
-    open_health(all, true, out);
+    open_health(all, WHOLE_SERVER, true, out);
     json_printf(out, "'models':[");
     for (int i = 0; i < all->count; i++)
         write_summary(&all->models[i], out);

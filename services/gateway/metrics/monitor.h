@@ -72,8 +72,13 @@ Sample monitor_look(ModelMonitor *monitor);
 /* The sample of that many ticks before the latest, or else the oldest that is kept. */
 const Sample *monitor_past(const ModelMonitor *monitor, int ticks);
 
-/* Whether every model is whole. The fault is that of the first which is not. */
-bool monitor_is_ready(const Monitor *monitor, bool names_models, Fault *fault);
+/* Degraded: some models are whole, and the others have failed rather than yet to start. */
+typedef enum { HEALTH_OK, HEALTH_DEGRADED, HEALTH_UNAVAILABLE } Health;
+
+enum { WHOLE_SERVER = -1 }; /* in place of a model's index */
+
+/* The fault is that of the first model which is not whole. */
+Health monitor_health(const Monitor *monitor, int model, bool names_models, Fault *fault);
 
 Figures figures_between(const Sample *before, const Sample *after);
 
@@ -90,7 +95,7 @@ const CacheVitals *monitor_cache(const ModelMonitor *monitor);
 /* metrics.c: Prometheus's text format. */
 void monitor_write_metrics(Monitor *monitor, Buffer *out);
 
-/* JSON. The first needs no key, and returns whether the server is whole. The second is
- * of one model, with a summary of all. */
-bool monitor_write_health(Monitor *monitor, bool names_models, Buffer *out);
+/* JSON. The first needs no key, and its status is that of `model`. The second is of one model, with
+ * a summary of all. */
+Health monitor_write_health(Monitor *monitor, int model, bool names_models, Buffer *out);
 void monitor_write_status(Monitor *monitor, int model, Buffer *out);

@@ -13,7 +13,7 @@ function showState(text, tone, notice = "") {
 
 function draw(status) {
   if (status.status === "ok") showState("Ready", "good");
-  else showState("Not ready", "caution", status.detail);
+  else showState(status.status === "degraded" ? "Degraded" : "Not ready", "caution", status.detail);
   write($("#model"), status.model);
   const facts = [
     status.backend,

@@ -249,6 +249,13 @@ bool peers_has_settled(const Peers *peers) {
     return has;
 }
 
+bool peers_are_gathering(const Peers *peers) {
+    bool are = !peers->has_been_whole;
+    for (Role role = ROLE_TOKENIZER; role <= last_role(peers); role++)
+        are &= !peers_has_given_up(peers, role);
+    return are;
+}
+
 /* Arrivals */
 
 /* It exits with that error. */

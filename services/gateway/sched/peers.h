@@ -83,6 +83,9 @@ void peers_set_residency(Peers *peers, Residency residency);
 /* Whether each role is at work, or has been given up. */
 bool peers_has_settled(const Peers *peers);
 
+/* Whether the wanted services have yet to be there all at once, and none has been given up. */
+bool peers_are_gathering(const Peers *peers);
+
 /* True if the service is new, or has begun to leave. */
 bool peers_hear(Peers *peers, uint64_t peer, const Hello *hello);
 
