@@ -98,4 +98,4 @@ void monitor_write_metrics(Monitor *monitor, Buffer *out);
 /* JSON. The first needs no key, and its status is that of `model`. The second is of one model, with
  * a summary of all. */
 Health monitor_write_health(Monitor *monitor, int model, bool names_models, Buffer *out);
-void monitor_write_status(Monitor *monitor, int model, Buffer *out);
+void monitor_write_status(Monitor *all, int index, Buffer *out);

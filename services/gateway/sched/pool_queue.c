@@ -150,7 +150,8 @@ static bool send_piece(const PoolQueue *queue, PoolRequest *request, uint64_t to
     Envelope envelope = {.request = request->number = next_number(queue),
                          .which_body = Envelope_encode_batch_tag,
                          .encode_batch = inputs->settings};
-    strcpy(envelope.request_ids, request->answer->request.id.text);
+    snprintf(envelope.request_ids, sizeof envelope.request_ids, "%s",
+             request->answer->request.id.text);
     envelope.encode_batch.count = request->piece_inputs = count;
     if (peers_send(queue->peers, tokenizer, &envelope, span_of(&payload)))
         request->tokenizer = tokenizer;
@@ -276,7 +277,7 @@ static bool send_pass(const PoolQueue *queue, const PoolPass *pass) {
     Envelope envelope = {.request = pass->number,
                          .which_body = Envelope_pool_job_tag,
                          .pool_job.count = pass->count};
-    strcpy(envelope.request_ids, pass->ids);
+    snprintf(envelope.request_ids, sizeof envelope.request_ids, "%s", pass->ids);
     return peers_send(queue->peers, pass->worker, &envelope, span_of(&payload));
 }
 
