@@ -106,7 +106,8 @@ Footprints budget_footprints(const Model *model, const Options *options) {
                             .others = others};
     double vision = plan_has_tower(&model->plan) ? (double)vision_bytes(model, chunk_rows) : 0;
     /* A GPU has partial sums too. */
-    double logits = (1.0 + on_gpu) * SCORED_ROWS * model->plan.config.vocab * sizeof(float);
+    double logits = (1.0 + on_gpu) * scored_rows_at_once(&model->plan.config) *
+                    model->plan.config.vocab * sizeof(float);
     return (Footprints){
         .prefill = {pass_bytes(model, chunk_rows) + padding + vision + logits,
                     context + (replays ? MAX_PREFILL_LAUNCHES * GRAPH_LAUNCH_BYTES : 0) +

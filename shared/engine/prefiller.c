@@ -20,7 +20,7 @@ struct Prefiller {
     float *hidden;
     float *zeros;   /* on the host: what precedes position 0 */
     Vision *vision; /* NULL without a tower */
-    float *logits;  /* [SCORED_ROWS][vocab] */
+    float *logits;  /* [scored_rows_at_once()][vocab] */
     Scorer scorer;
 };
 
@@ -33,7 +33,8 @@ Prefiller *prefiller_new(const Model *model, int chunk_rows, Error *error) {
     forward_check_attention(&p->forward);
     batcher_init(&p->batcher, &p->workspace, chunk_rows, MAX_PREFILL_BATCH);
     p->hidden = workspace_add(&p->workspace, 1 + chunk_rows, width * sizeof(float));
-    p->logits = workspace_add(&p->workspace, SCORED_ROWS, model->plan.config.vocab * sizeof(float));
+    p->logits = workspace_add(&p->workspace, scored_rows_at_once(&model->plan.config),
+                              model->plan.config.vocab * sizeof(float));
     scorer_init(&p->scorer, &p->workspace, model->plan.config.vocab);
     if (plan_has_tower(&model->plan))
         p->vision = vision_new(model, &p->workspace, chunk_rows);
@@ -134,9 +135,10 @@ static bool score(Prefiller *p, Prompt *prompt, const Sequence *sequence, Error 
     size_t width = p->model->plan.config.hidden;
     const float *output = p->hidden + (1 + sequence->first_row) * width;
     int rows = MIN(sequence->row_count, prompt->scored_rows - prompt->computed);
-    for (int row = 0; row < rows; row += SCORED_ROWS) {
+    int step = scored_rows_at_once(&p->model->plan.config);
+    for (int row = 0; row < rows; row += step) {
         Scoring scoring = {p->logits, .tokens = prompt->ids + prompt->computed + row + 1,
-                           MIN(SCORED_ROWS, rows - row), prompt->vocab_limit, prompt->top_logprobs};
+                           MIN(step, rows - row), prompt->vocab_limit, prompt->top_logprobs};
         forward_logits(&p->forward, &p->batcher.ops, output + row * width, scoring.count,
                        p->logits);
         batcher_run(&p->batcher);

@@ -19,7 +19,10 @@ static inline int lease_least_pages(int context) {
 
 enum { MAX_PREFILL_BATCH = 8 }; /* prompts in a pass; each costs a GPU scratch memory */
 
-enum { SCORED_ROWS = 32 }; /* of a prompt, that have their logits at one time */
+/* The rows of a prompt that have their logits at one time: fewer where they would pass 8 MiB. */
+static inline int scored_rows_at_once(const ModelConfig *config) {
+    return MAX(1, MIN(32, (2 << 20) / config->vocab));
+}
 
 /* A CPU is bound by arithmetic long before 256 rows, and streams wait for each chunk. In a mixture
  * a row costs less, and each expert gets only a few. */
