@@ -132,31 +132,37 @@ static void prepare_row(void *context, int row, int thread) {
 }
 
 /* Strips are numbered across the layer's heads. */
-static void advance(const Delta *job, DeltaRow step, int strip, const StateStrip *from,
-                    StateStrip *to, float *output) {
+static DeltaToken token_of(const Delta *job, DeltaRow step, int strip, float *output) {
     const StatePool *pool = job->pool;
     size_t head = strip / HEAD_STRIPS, key_width = (size_t)pool->key_heads * DELTA_DIM;
-    size_t column = (size_t)strip * STRIP_COLUMNS;
     const float *q = step.mixed + (size_t)delta_key_head(pool, (int)head) * DELTA_DIM;
-    DeltaToken token = {q, q + key_width, step.mixed + 2 * key_width + column, step.decays[head],
-                        step.betas[head]};
-    job->cpu->kernels->delta_step(&token, from, to, output);
+    const float *v = step.mixed + 2 * key_width + (size_t)strip * STRIP_COLUMNS;
+    return (DeltaToken){q, q + key_width, v, output, step.decays[head], step.betas[head]};
 }
 
-static void run_row(const Delta *job, int row, int strip, const StateStrip *from, StateStrip *to) {
-    advance(job, step_of(job, row), strip, from, to,
-            job->op->output + row * output_width(job->pool) + (size_t)strip * STRIP_COLUMNS);
+static DeltaToken token_of_row(const Delta *job, int row, int strip) {
+    return token_of(job, step_of(job, row), strip,
+                    job->op->output + row * output_width(job->pool) +
+                        (size_t)strip * STRIP_COLUMNS);
+}
+
+/* A step of decode waits for its state, so the sequence's next strip is fetched meanwhile. */
+static void advance(const Delta *job, const Sequence *sequence, int strip, const DeltaToken *tokens,
+                    int count, const StateStrip *from, StateStrip *to) {
+    int coming = MIN(strip + 1, job->pool->value_heads * HEAD_STRIPS - 1);
+    job->cpu->kernels->delta_steps(tokens, count, from, to, source_strip(job, sequence, coming));
 }
 
 static void commit_strip(const Delta *job, int s, int strip) {
     const Sequence *sequence = &job->batch->sequences[s];
     const Path *path = &job->batch->pending[s];
+    DeltaToken tokens[COUNT_OF(path->rows)];
     float unused[STRIP_COLUMNS];
-    for (int i = 0; i < path->length; i++) {
-        StateStrip *state = strip_of(job, sequence->slot, strip);
-        advance(job, step_in_tree_state(job, path->rows[i]), strip,
-                i ? state : source_strip(job, sequence, strip), state, unused);
-    }
+    for (int i = 0; i < path->length; i++)
+        tokens[i] = token_of(job, step_in_tree_state(job, path->rows[i]), strip, unused);
+    if (path->length > 0)
+        advance(job, sequence, strip, tokens, path->length, source_strip(job, sequence, strip),
+                strip_of(job, sequence->slot, strip));
 }
 
 static void commit_window(const Delta *job, int s) {
@@ -172,14 +178,22 @@ static void commit_window(const Delta *job, int s) {
     }
 }
 
+/* A run of tokens ends at the next snapshot. */
 static void run_chain(const Delta *job, const Sequence *sequence, int strip) {
+    enum { LONGEST_RUN = 64 };
     const StateStrip *from = source_strip(job, sequence, strip);
     StateStrip *state = strip_of(job, sequence->slot, strip);
-    for (int row = sequence->first_row; row < sequence->first_row + sequence->row_count; row++) {
-        run_row(job, row, strip, from, state);
-        from = state;
+    for (int row = sequence->first_row, end = row + sequence->row_count; row < end; from = state) {
+        int count = MIN(end - row, LONGEST_RUN);
         for (int i = 0; i < sequence->snapshot_count; i++)
-            if (sequence->snapshots[i].row == row)
+            if (sequence->snapshots[i].row >= row)
+                count = MIN(count, sequence->snapshots[i].row + 1 - row);
+        DeltaToken tokens[LONGEST_RUN];
+        for (int i = 0; i < count; i++)
+            tokens[i] = token_of_row(job, row++, strip);
+        advance(job, sequence, strip, tokens, count, from, state);
+        for (int i = 0; i < sequence->snapshot_count; i++)
+            if (sequence->snapshots[i].row == row - 1)
                 *strip_of(job, sequence->snapshots[i].slot, strip) = *state;
     }
 }
@@ -198,7 +212,8 @@ static void run_tree(const Delta *job, const Sequence *sequence, int strip, int 
         bool is_root = rows[node].parent == NO_PARENT;
         int parent = rows[node].parent - first;
         states[node] = !is_root && last_child[parent] == node ? states[parent] : unused++;
-        run_row(job, first + node, strip,
+        DeltaToken token = token_of_row(job, first + node, strip);
+        advance(job, sequence, strip, &token, 1,
                 is_root ? source_strip(job, sequence, strip) : states[parent], states[node]);
     }
 }

@@ -52,6 +52,6 @@
         .gate = gate_row, .top_k = top_k_row, .q8_parts = Q8_PARTS, .quantize = quantize,          \
         .matmul = matmul, .pair_matmuls = PAIR_MATMULS, .write_sums = write_sums,                  \
         .scatter_sums = scatter_sums, .narrow_kv = narrow_kv, .attend = ATTEND, .merge = merge,    \
-        .convolve = convolve, .delta_step = delta_step, .layer_norm = layer_norm_row,              \
+        .convolve = convolve, .delta_steps = delta_steps, .layer_norm = layer_norm_row,            \
         .gelu = gelu_row, .attend_encoder = attend_encoder,                                        \
     }

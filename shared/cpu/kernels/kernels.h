@@ -156,6 +156,7 @@ typedef struct {
 typedef struct {
     const float *q, *k; /* [DELTA_DIM] */
     const float *v;     /* [STRIP_COLUMNS] */
+    float *out;         /* [STRIP_COLUMNS] */
     float decay, beta;
 } DeltaToken;
 
@@ -198,8 +199,10 @@ typedef struct {
     /* out = silu(sum of inputs[tap] * weights[tap]), with weights [CONV_TAPS][count] */
     void (*convolve)(const float *const inputs[CONV_TAPS], const float *weights, int count,
                      float *out);
-    /* One token. `to` may be `from`. */
-    void (*delta_step)(const DeltaToken *token, const StateStrip *from, StateStrip *to, float *out);
+    /* One token or more, with the same bits however they are cut into calls. `to` may be `from`.
+     * `coming` is only prefetched. */
+    void (*delta_steps)(const DeltaToken *tokens, int any_count, const StateStrip *from,
+                        StateStrip *to, const StateStrip *coming);
 } Kernels;
 
 extern const Kernels kernels_avx512vnni, kernels_avx512, kernels_avx2, kernels_i8mm,

@@ -1,4 +1,4 @@
-/* Work on single rows: exponentials, norms, gates, top-k, and a step of Gated DeltaNet. */
+/* Work on single rows: exponentials, norms, gates, top-k, and the steps of Gated DeltaNet. */
 #pragma once
 
 #include "cpu/kernels/vector.h"
@@ -172,36 +172,83 @@ KERNEL void convolve(const float *const inputs[CONV_TAPS], const float *weights,
 enum {
     STRIP_VECTORS = STRIP_COLUMNS / LANES,
     CHAINS = 8 / STRIP_VECTORS, /* keys in flight: eight sums hide the latency of `fused` */
+    BAND_VECTORS = STRIP_VECTORS * REGISTERS / 32, /* whose sums fit the registers */
+    BAND_COLUMNS = BAND_VECTORS * LANES,
+    LINE_FLOATS = 16,
 };
 
-INLINE Floats sum_chains(Floats sums[CHAINS][STRIP_VECTORS], size_t v) {
+typedef Floats BandSums[CHAINS][BAND_VECTORS];
+
+INLINE Floats sum_chains(BandSums sums, size_t v) {
     Floats sum = sums[0][v];
     UNROLL for (int chain = 1; chain < CHAINS; chain++) sum += sums[chain][v];
     return sum;
 }
 
-/* u = beta (v - decay k S);  S = decay S + k^T u;  out = q S */
-KERNEL void delta_step(const DeltaToken *token, const StateStrip *from, StateStrip *to,
-                       float *out) {
-    const float *q = token->q, *k = token->k;
-    Floats decay = splat(token->decay), update[STRIP_VECTORS];
-    Floats recalled[CHAINS][STRIP_VECTORS] = {0}, read[CHAINS][STRIP_VECTORS] = {0};
-    for (int key = 0; key < DELTA_DIM; key += CHAINS)
-        UNROLL for (int c = 0; c < CHAINS; c++) UNROLL for (size_t v = 0; v < STRIP_VECTORS; v++)
-            recalled[c][v] =
-                fused(splat(k[key + c]), load(&from->cells[key + c][v * LANES]), recalled[c][v]);
-    UNROLL for (size_t v = 0; v < STRIP_VECTORS; v++) update[v] =
-        token->beta * (load(token->v + v * LANES) - decay * sum_chains(recalled, v));
-    for (int key = 0; key < DELTA_DIM; key += CHAINS) {
-        UNROLL for (int c = 0; c < CHAINS; c++) {
-            Floats k_value = splat(k[key + c]), q_value = splat(q[key + c]);
-            UNROLL for (size_t v = 0; v < STRIP_VECTORS; v++) {
-                Floats cell =
-                    fused(k_value, update[v], decay * load(&from->cells[key + c][v * LANES]));
-                store(&to->cells[key + c][v * LANES], cell);
+/* u = beta (v - decay k S);  S = decay S + k^T u;  out = q S
+ * `recalled` holds k S. A token leaves the next one's there, and the last one fetches
+ * the strip that is `coming` instead. */
+INLINE void update_band(const DeltaToken *token, bool has_next, size_t column,
+                        const StateStrip *from, StateStrip *to, const StateStrip *coming,
+                        BandSums recalled) {
+    const float *q = token->q, *k = token->k, *next_k = has_next ? token[1].k : NULL;
+    Floats decay = splat(token->decay), update[BAND_VECTORS];
+    BandSums read = {0};
+    EACH(v, BAND_VECTORS)
+        update[v] =
+            token->beta * (load(token->v + column + v * LANES) - decay * sum_chains(recalled, v));
+    EACH(c, CHAINS)
+        EACH(v, BAND_VECTORS)
+            recalled[c][v] = splat(0);
+    NO_UNROLL for (size_t first = 0; first < DELTA_DIM; first += CHAINS) {
+        EACH(c, CHAINS) {
+            size_t key = first + c;
+            Floats k_value = splat(k[key]), q_value = splat(q[key]);
+            EACH(v, BAND_VECTORS) {
+                size_t at = column + v * LANES;
+                if (!has_next && v * LANES % LINE_FLOATS == 0)
+                    __builtin_prefetch(&coming->cells[key][at], 0, 2);
+                Floats cell = fused(k_value, update[v], decay * load(&from->cells[key][at]));
+                store(&to->cells[key][at], cell);
                 read[c][v] = fused(q_value, cell, read[c][v]);
+                if (has_next)
+                    recalled[c][v] = fused(splat(next_k[key]), cell, recalled[c][v]);
             }
         }
     }
-    UNROLL for (size_t v = 0; v < STRIP_VECTORS; v++) store(out + v * LANES, sum_chains(read, v));
+    EACH(v, BAND_VECTORS)
+        store(token->out + column + v * LANES, sum_chains(read, v));
+}
+
+/* Tokens lie a whole row apart, which no hardware prefetcher follows. */
+INLINE void prefetch_token(const DeltaToken *token) {
+    EACH(line, DELTA_DIM / LINE_FLOATS) {
+        __builtin_prefetch(token->q + line * LINE_FLOATS);
+        __builtin_prefetch(token->k + line * LINE_FLOATS);
+    }
+    EACH(line, STRIP_COLUMNS / LINE_FLOATS) {
+        __builtin_prefetch(token->v + line * LINE_FLOATS);
+        __builtin_prefetch(token->out + line * LINE_FLOATS, 1);
+    }
+}
+
+KERNEL void delta_steps(const DeltaToken *tokens, int count, const StateStrip *from, StateStrip *to,
+                        const StateStrip *coming) {
+    NO_UNROLL for (size_t column = 0; column < STRIP_COLUMNS; column += BAND_COLUMNS) {
+        const StateStrip *state = from;
+        BandSums recalled = {0};
+        NO_UNROLL for (size_t key = 0; key < DELTA_DIM; key += CHAINS) {
+            EACH(c, CHAINS)
+                EACH(v, BAND_VECTORS)
+                    recalled[c][v] =
+                        fused(splat(tokens->k[key + c]),
+                              load(&from->cells[key + c][column + v * LANES]), recalled[c][v]);
+        }
+        for (int i = 0; i + 1 < count; i++, state = to) {
+            if (i + 2 < count)
+                prefetch_token(&tokens[i + 2]);
+            update_band(&tokens[i], true, column, state, to, NULL, recalled);
+        }
+        update_band(&tokens[count - 1], false, column, state, to, coming, recalled);
+    }
 }
