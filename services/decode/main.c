@@ -4,6 +4,7 @@
 
 #include "base/memory.h"
 #include "decoder.h"
+#include "engine/sizes.h"
 #include "engine/worker.h"
 
 typedef struct {
@@ -240,10 +241,11 @@ static bool warm_up(const Model *model, const Options *options, const Prompt *pr
 static void *start(Service *service, const Model *model, Error *error) {
     const Options *options = &service->options;
     DraftPolicy policy = draft_policy(options, model);
-    Decoder *decoder = decoder_new(model, &policy, options->max_batch, error);
+    int streams = decode_streams(options, model->backend);
+    Decoder *decoder = decoder_new(model, &policy, streams, error);
     if (!decoder)
         return NULL;
-    service->hello.max_batch = options->max_batch;
+    service->hello.max_batch = streams;
     Decode *decode = xmemdup(&(Decode){.service = service, .decoder = decoder}, sizeof *decode);
     TAILQ_INIT(&decode->waiting);
     return decode;

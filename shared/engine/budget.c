@@ -55,7 +55,8 @@ static double decode_bytes(const Model *model, const Options *options) {
     const ModelPlan *plan = &model->plan;
     const Backend *backend = model->backend;
     StatePool states = model_states(model);
-    int streams = options->max_batch, pass_rows = decode_pass_rows(options, plan);
+    int streams = decode_streams(options, backend);
+    int pass_rows = decode_pass_rows(options, plan, backend);
     int rows = head_rows(streams, pass_rows), vocab = plan->config.vocab;
     int tree_state_rows = decode_tree_rows(options, plan) > 1 ? 2 * pass_rows : 0;
     double logits =
@@ -64,7 +65,7 @@ static double decode_bytes(const Model *model, const Options *options) {
         (double)tree_state_rows * states.layers * (double)backend->tree_state_row_bytes(&states);
     double stream = (double)vocab * sizeof(Alteration) +
                     (MAX_HEAD_ROWS + 2.0) * plan->config.hidden * sizeof(float);
-    int draft_vocabs = decode_draft_vocabs(options, plan);
+    int draft_vocabs = decode_draft_vocabs(options, plan, backend);
     size_t draft_vocab = draft_vocabs ? backend->matrix_bytes(plan->head.format, DRAFT_VOCAB_ROWS,
                                                               plan->head.columns)
                                       : 0;
@@ -151,7 +152,8 @@ static Budget spare_of(const Model *model, const Options *options, int context) 
     if (config_pools(&model->plan.config))
         return (Budget){0};
     bool hybrid = model->plan.delta_layers > 0, reuse = options->prefix_cache == SWITCH_ON;
-    int streams = options->max_batch * options->decode_workers + options->prefill_workers;
+    int streams = decode_streams(options, model->backend) * options->decode_workers +
+                  options->prefill_workers;
     return (Budget){.pages = (WANTED_CONTEXTS - 1) * lease_least_pages(context),
                     .slots = streams + (hybrid && !reuse ? 0 : SPARE_SLOTS) - LEAST_SLOTS};
 }

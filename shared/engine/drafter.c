@@ -39,13 +39,13 @@ DraftPolicy draft_policy(const Options *options, const Model *model) {
     bool uses_head = plan_has_mtp(plan) && tree_rows > 1;
     bool uses_all = options->speculation == SPECULATION_AUTO;
     TreeShape fixed = uses_head ? options->draft_tree : (TreeShape){0};
-    return (DraftPolicy){.pass_rows = decode_pass_rows(options, plan),
+    return (DraftPolicy){.pass_rows = decode_pass_rows(options, plan, model->backend),
                          .tree_rows = tree_rows,
                          .uses_head = uses_head,
                          .uses_text = uses_all && !fixed.steps,
                          .remembers = uses_all,
                          .fixed = fixed,
-                         .draft_vocabs = decode_draft_vocabs(options, plan),
+                         .draft_vocabs = decode_draft_vocabs(options, plan, model->backend),
                          .common_rows = DRAFT_VOCAB_COMMON,
                          .draft_vocab_rows = DRAFT_VOCAB_ROWS,
                          .few_shapes = !model->backend->is_host,
@@ -362,11 +362,14 @@ static int plan_steps(const Drafter *d, Draftings all, float threshold) {
     double gained = 0, best = 0, best_gain = 0;
     bool joined[MAX_BATCH] = {0};
     Load load = {0};
+    for (int i = 0; d->stats.steps == 0 && i < all.count; i++) /* every root is run */
+        load.bytes = load.bytes || !all.at[i]->draft_vocab;
     int rows = 0;
     while (load.rows < offers.count) {
         Offer next = offers.at[load.rows++];
         load.sequences += !joined[next.request];
         load.entries += joined[next.request] ? 0 : drafting_past(all.at[next.request]);
+        load.bytes = load.bytes || !all.at[next.request]->draft_vocab;
         joined[next.request] = true;
         gained += next.gain;
         double profit = gained - price * costs_ms(&d->step_costs, load);

@@ -11,7 +11,9 @@ enum { COST_TERMS = 9 };
 typedef struct {
     int sequences, rows;
     double entries; /* of KV, in all the sequences */
-    double bytes;   /* of a mixture's weights that it reads, over those of one row; else 0 */
+    /* Of a mixture's weights that it reads, over those of one row; else 0. For a step of the MTP
+     * head, 1 if it reads the whole output head, and 0 if draft vocabularies. */
+    double bytes;
 } Load;
 
 /* A sum of non-negative terms. Zeroed, it knows nothing. */

@@ -59,6 +59,11 @@ static inline int pooling_most_rows(const Options *options, const ModelPlan *pla
 enum { DRAFT_VOCAB_COMMON = 16384, DRAFT_VOCAB_ROWS = DRAFT_VOCAB_COMMON / 4 * 5 };
 enum { MAX_DRAFT_VOCABS = 4 };
 
+/* The most requests in a pass. Each wants a state slot, and a GPU's memory is the scarcer. */
+static inline int decode_streams(const Options *options, const Backend *backend) {
+    return options->max_batch ?: backend->is_host ? 8 : 4;
+}
+
 /* The most in one request's tree. */
 static inline int decode_tree_rows(const Options *options, const ModelPlan *plan) {
     bool drafts = options->speculation == SPECULATION_AUTO ||
@@ -68,15 +73,16 @@ static inline int decode_tree_rows(const Options *options, const ModelPlan *plan
 
 /* The most in a pass. Trees that adapt share their rows. The tree state buffer has twice as many.
  */
-static inline int decode_pass_rows(const Options *options, const ModelPlan *plan) {
-    int tree_rows = decode_tree_rows(options, plan);
-    return options->draft_tree.nodes ? options->max_batch * tree_rows
-                                     : MAX(options->max_batch, tree_rows);
+static inline int decode_pass_rows(const Options *options, const ModelPlan *plan,
+                                   const Backend *backend) {
+    int streams = decode_streams(options, backend), tree_rows = decode_tree_rows(options, plan);
+    return options->draft_tree.nodes ? streams * tree_rows : MAX(streams, tree_rows);
 }
 
 /* The copies of DRAFT_VOCAB_ROWS rows of the output head that a decode worker holds. */
-static inline int decode_draft_vocabs(const Options *options, const ModelPlan *plan) {
+static inline int decode_draft_vocabs(const Options *options, const ModelPlan *plan,
+                                      const Backend *backend) {
     bool wanted = options->speculation == SPECULATION_AUTO && plan_has_mtp(plan) &&
                   plan->config.vocab >= 2 * DRAFT_VOCAB_ROWS;
-    return wanted ? MIN(options->max_batch, MAX_DRAFT_VOCABS) : 0;
+    return wanted ? MIN(decode_streams(options, backend), MAX_DRAFT_VOCABS) : 0;
 }

@@ -62,11 +62,12 @@ static void verify(Decoder *d, int trees, int nodes) {
 
 static bool decode(const Model *model, const Options *options, size_t *left, Error *error) {
     DraftPolicy policy = draft_policy(options, model);
-    Decoder *decoder = decoder_new(model, &policy, options->max_batch, error);
+    int streams = decode_streams(options, model->backend);
+    Decoder *decoder = decoder_new(model, &policy, streams, error);
     if (!decoder)
         return false;
     verify(decoder, 1, policy.tree_rows);
-    verify(decoder, options->max_batch, policy.pass_rows / options->max_batch);
+    verify(decoder, streams, policy.pass_rows / streams);
     *left = model->backend->free_bytes(model->backend);
     decoder_free(decoder);
     return model->backend->finish(model->backend, error);

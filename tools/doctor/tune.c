@@ -196,7 +196,7 @@ static bool load(Tuner *t, const char *synthetic, int prompt_tokens) {
               (budget_plan(model, options, free_bytes, &budget, t->error) ||
                error_wrap(t->error, "tuning loads the model, so stop any server first"));
     if (ok) {
-        t->tree_rows = MIN(decode_pass_rows(options, &model->plan), MAX_TREE_NODES);
+        t->tree_rows = MIN(decode_pass_rows(options, &model->plan, model->backend), MAX_TREE_NODES);
         t->max_rows = MAX(prefill_chunk_rows(options, &model->plan, model->backend), PAGE_TOKENS);
         t->past = MIN(prompt_tokens, MAX(budget.context - t->max_rows, 0));
         while ((int)t->pages.count < lease_pages(t->past + t->max_rows))
