@@ -1,4 +1,3 @@
-#include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>
 #include <sys/wait.h>
@@ -18,10 +17,8 @@ static void *take_a_round(void *turn) {
     return NULL;
 }
 
-/* A waiter locks the file's first byte. */
 static bool has_a_waiter(const Turn *turn) {
-    struct flock lock = {.l_type = F_WRLCK, .l_len = 1};
-    return fcntl(turn->fd, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
+    return turn->queue->next_ticket > turn->ticket + 1;
 }
 
 TEST(a_waiting_round_comes_before_the_next_chunk) {
