@@ -26,8 +26,11 @@ _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+    """A port left in TIME_WAIT. For a minute the kernel gives it to nobody else, yet a server that
+    sets SO_REUSEADDR can bind it."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        with socket.create_connection(probe.getsockname()):
+            probe.accept()[0].close()
         return probe.getsockname()[1]
 
 
