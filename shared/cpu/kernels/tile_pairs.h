@@ -41,19 +41,30 @@ INLINE void multiply_pair(BlockRun runs[2][2], int bias, int span, const QuantBl
         multiply_pair_rows(runs, bias, span, x + r, 1, sums, r);
 }
 
-/* `unpack` gives the runs of one group of a tile. The next pair is fetched meanwhile. */
+/* Prefetches bytes [at, end) of each of the parts, and returns where it stopped. */
+INLINE size_t prefetch_parts(const uint8_t *first, size_t parts, size_t part_bytes, size_t at,
+                             size_t end) {
+    for (; at < end; at += 64)
+        EACH(part, parts)
+            __builtin_prefetch(first + part * part_bytes + at, 0, 2);
+    return at;
+}
+
+/* `unpack` gives the runs of one group of a tile. The next pair is fetched meanwhile. For a batch's
+ * few rows memory takes as long as the arithmetic, and it is faster in more streams. */
 INLINE void sweep_pair(void (*unpack)(const uint8_t *tile, size_t group, BlockRun runs[2]),
                        int bias, int span, const TileSet *set, TileSums *sums) {
     const TileStream stream = set->streams[0];
     const size_t tile_bytes = set->tile_bytes, blocks = set->blocks, share = tile_bytes / blocks;
     const QuantBlock *x = stream.activations;
-    const uint8_t *ahead = stream.next;
     EACH(t, 2)
         memset(sums[t], 0, stream.rows * sizeof sums[t][0]);
-    for (size_t b = 0; b < blocks; b++, x += stream.rows, ahead += share) {
-        for (size_t at = 0; at < share; at += 64)
-            EACH(t, 2)
-                __builtin_prefetch(ahead + t * tile_bytes + at, 0, 2);
+    for (size_t b = 0, fetched = 0; b < blocks; b++, x += stream.rows) {
+        size_t end = (b + 1) * share;
+        fetched = stream.rows == GROUP_ROWS
+                      ? prefetch_parts(stream.next, 2, tile_bytes, fetched, end)
+                      : prefetch_parts(stream.next, 2 * STREAMS, tile_bytes / STREAMS, fetched,
+                                       end / STREAMS);
         BlockRun runs[2][2];
         EACH(t, 2)
             unpack(stream.tile + t * tile_bytes, b, runs[t]);
