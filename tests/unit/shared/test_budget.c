@@ -58,8 +58,9 @@ TEST(what_does_not_fit_is_refused_with_the_numbers) {
 }
 
 TEST(on_a_jetson_the_memory_option_overrides_what_seems_free) {
-    static Model model = {.plan = {.config = {.max_positions = 64, .kv_heads = 1, .head_dim = 64},
-                                   .attention_layers = 1}};
+    static Model model = {
+        .plan = {.config = {.vocab = 1, .max_positions = 64, .kv_heads = 1, .head_dim = 64},
+                 .attention_layers = 1}};
     Error error;
     Budget budget;
     Options options = {.max_batch = 1, .prefill_workers = 1, .decode_workers = 1, .memory = GIB(1)};
