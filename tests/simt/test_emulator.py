@@ -16,7 +16,7 @@ FAULTS = {
     "linear.stuck-phase": ("nvfp4 add rows=", r"simt: .* a box in flight"),
     "linear_blocks.early-turn": ("q4_k", r"FAIL .* (off by|is -?nan)"),
     "linear_blocks.wrong-half": ("q5_k store rows=1 ", r"FAIL .* off by"),
-    "rows_blocks.missing-barrier": ("iq2_xs", r"FAIL .* is -?nan"),
+    "rows_blocks.missing-barrier": ("iq2_xs", r"FAIL .* is -?nan", "--candidate", "1"),
     "linear_steps.unpadded-scales": ("nvfp4 swiglu rows=65 ", r"simt: cuBLASLt: the padding"),
     "linear_steps.short-expansion": ("q8 store rows=65 ", r"FAIL .* is -?nan", "--candidate", "1"),
     "experts.missing-barrier": ("experts q8,q8,q8 rows=67 ", r"FAIL .* is -?nan|simt: "),
