@@ -556,7 +556,8 @@ static void on_connection(void *argument, struct MHD_Connection *peer, void **co
     server->connection_count++;
 }
 
-/* The library misses a close that arrives together with the last bytes of an unfinished request. */
+/* The library misses a close that arrives together with the last bytes of an unfinished request.
+ * And it frees some closed connections only in a run after those that are older have gone. */
 static void on_sweep(evutil_socket_t fd, short what, void *argument) {
     (void)fd, (void)what;
     HttpServer *server = argument;
@@ -567,6 +568,8 @@ static void on_sweep(evutil_socket_t fd, short what, void *argument) {
             recv(connection->fd, &byte, 1, MSG_PEEK | MSG_DONTWAIT) == 0)
             drop(connection);
     }
+    if (!LIST_EMPTY(&server->connections))
+        run(server);
 }
 
 static bool make_room(HttpServer *server) {
