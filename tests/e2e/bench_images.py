@@ -33,6 +33,8 @@ def first_token(server, image):
 
 
 def main(build, llama_server, model, mmproj, size="1600x1200"):
+    # The servers run in folders of their own.
+    build, llama_server, model, mmproj = map(os.path.abspath, (build, llama_server, model, mmproj))
     width, height = map(int, size.split("x"))
     common = ["--model", model, "--mmproj", mmproj, "--threads", str(len(os.sched_getaffinity(0)))]
     with (
