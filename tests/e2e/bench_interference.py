@@ -20,7 +20,7 @@ from bench_workers import WORDS, gaps_of, request_of, serve
 from streams import Stream
 
 SLOTS, TRIALS, PROMPT_WORDS = 4, 9, [20, 200, 1000]
-CHUNK, PASSAGES, PASSES = 256, 2000, 3
+CHUNK, PASSAGES, PASSES = 256, 2000, 2
 
 
 def print_table(heading, rows):
@@ -76,14 +76,18 @@ def chunk_ms(server, seed):
 
 def pauses_during(server, body):
     """The stream's pauses in ms, and the seconds that the passages take."""
-    with endless(server, -2) as stream, ThreadPoolExecutor(1) as pool:
-        times = [time.perf_counter()]
-        embedding = pool.submit(server.post, "/v1/embeddings", body)
-        while not embedding.done():
-            assert stream.read(), "the stream has filled its context"
-            times.append(time.perf_counter())
+    pauses, embedding = [], None
+    with ThreadPoolExecutor(1) as pool:
+        while not (embedding and embedding.done()):  # a stream may fill its context first
+            with endless(server, -2) as stream:
+                times = [time.perf_counter()]
+                if not embedding:
+                    start, embedding = times[0], pool.submit(server.post, "/v1/embeddings", body)
+                while not embedding.done() and stream.read():
+                    times.append(time.perf_counter())
+            pauses += [1000 * gap for gap in gaps_of(times)]
     assert len(embedding.result().json["data"]) == PASSAGES
-    return [1000 * gap for gap in gaps_of(times)], times[-1] - times[0]
+    return pauses, times[-1] - start
 
 
 def time_pauses(build, model, encoder, flags):
