@@ -33,6 +33,9 @@ $(BUILD)/obj/simt/%.cpp.o: %.cpp
 	@mkdir -p $(@D)
 	$(CXX) $(SIMT_CXXFLAGS) $(SIMT_FLAGS) -c -o $@ $<
 
+# A third of the emulator's time is in this file, and it runs only where it is built.
+$(BUILD)/obj/simt/tests/simt/instructions.cpp.o: SIMT_FLAGS += -march=native -ffp-contract=off
+
 $(BUILD)/obj/simt/%.cu.o: %.cu
 	@mkdir -p $(@D)
 	$(CXX) $(SIMT_CXXFLAGS) $(SIMT_FLAGS) $(SIMT_KERNEL_FLAGS) -c -o $@ $<

@@ -36,10 +36,12 @@ static inline uint32_t narrow_magnitude(float value, int mantissa_bits, int bias
     return ((uint32_t)(exponent - least_exponent) << mantissa_bits) + steps;
 }
 
-static inline float widen_magnitude(uint32_t code, int mantissa_bits, int bias) {
+/* The bits of a finite magnitude. Neither this nor its callers branch: signs are unpredictable. */
+static inline uint32_t widen_magnitude(uint32_t code, int mantissa_bits, int bias) {
     float step = float_from_bits((uint32_t)(128 - bias - mantissa_bits) << 23);
     uint32_t normal = (code << (23 - mantissa_bits)) + ((uint32_t)(127 - bias) << 23);
-    return code >> mantissa_bits ? float_from_bits(normal) : (float)code * step;
+    uint32_t is_normal = -(uint32_t)(code >> mantissa_bits != 0);
+    return (normal & is_normal) | (float_to_bits((float)(int32_t)code * step) & ~is_normal);
 }
 
 static inline float bf16_to_float(uint16_t code) {
@@ -52,10 +54,8 @@ static inline uint16_t bf16_from_float(float value) {
 }
 
 static inline float f16_to_float(uint16_t code) {
-    uint32_t rest = code & 0x7FFFu;
-    float magnitude = rest >= 0x7C00 ? float_from_bits(0x7F800000 | rest << 13) /* inf, NaN */
-                                     : widen_magnitude(rest, 10, 15);
-    return code & 0x8000 ? -magnitude : magnitude;
+    uint32_t rest = code & 0x7FFFu, infinity = rest >= 0x7C00 ? 0x7F800000 : 0; /* or NaN */
+    return float_from_bits(widen_magnitude(rest, 10, 15) | infinity | (code & 0x8000u) << 16);
 }
 
 /* Saturates, as do the two below: none of them produces an infinity or a NaN. */
@@ -72,13 +72,12 @@ static inline uint8_t e2m1_from_float(float value) {
 }
 
 static inline float e4m3_to_float(uint8_t code) {
-    float magnitude = (code & 0x7F) == 0x7F ? NAN : widen_magnitude(code & 0x7Fu, 3, 7);
-    return code & 0x80 ? -magnitude : magnitude;
+    uint32_t rest = code & 0x7Fu, nan = rest == 0x7F ? 0x7FC00000 : 0;
+    return float_from_bits(widen_magnitude(rest, 3, 7) | nan | (code & 0x80u) << 24);
 }
 
 static inline float e2m1_to_float(uint8_t code) {
-    float magnitude = widen_magnitude(code & 7u, 1, 1);
-    return code & 8 ? -magnitude : magnitude;
+    return float_from_bits(widen_magnitude(code & 7u, 1, 1) | (code & 8u) << 28);
 }
 
 static inline bool all_finite(const float *values, int count) {

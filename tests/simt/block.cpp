@@ -73,7 +73,7 @@ void expect_awaited(const char *what) {
                 "%s before await_earlier_kernels()", what);
 }
 
-void stop_at(const Stop &stop) {
+void stop_at(Stop stop) {
     Thread &thread = threads[threadIdx.x];
     expect_awaited(stop.reason == Reason::EXIT ? "a thread's end" : "a meeting of threads");
     thread.has_awaited &= stop.reason != Reason::EXIT;

@@ -3,6 +3,9 @@
  * SIMT_BROKEN may name fp4-widening or fp8-widening, where one code converts to the wrong value,
  * and fp4-narrowing, where the two codes of a byte change places. */
 #include <array>
+#if defined(__F16C__)
+#include <immintrin.h>
+#endif
 
 #include "base/floats.h"
 #include "tests/simt/simt.h"
@@ -21,10 +24,11 @@ template <size_t SIZE, class T, class Make> std::array<T, SIZE> tabulate(Make ma
 }
 
 /* Unlike f16_from_float, the hardware does not saturate. */
-uint16_t round_to_half(float value) {
-    uint32_t bits = float_to_bits(value), size = bits & 0x7FFFFFFF;
-    if (size - (113u << 23) < 29u << 23) /* the usual case, well among the normal numbers */
-        return (size - (112u << 23) + 0xFFF + (size >> 13 & 1)) >> 13 | (bits >> 16 & 0x8000);
+inline uint16_t round_to_half(float value) {
+#if defined(__F16C__)
+    if (!isnan(value))
+        return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT);
+#endif
     if (fabsf(value) < 65520)
         return f16_from_float(value);
     return value > 0 ? 0x7C00 : value < 0 ? 0xFC00 : 0x7FFF;
@@ -89,32 +93,34 @@ struct Fragments {
 
 void multiply(Operands lanes) {
     float a[16][16], b[16][8], product[16][8];
-    for (int lane = 0; lane < LANES; lane++) {
+    for (unsigned lane = 0; lane < LANES; lane++) {
         const Fragments &own = *static_cast<Fragments *>(lanes[lane]);
-        int g = lane / 4, t = lane % 4;
-        for (int r = 0; r < 4; r++) {
+        unsigned g = lane / 4, t = lane % 4;
+#pragma GCC unroll 4
+        for (unsigned r = 0; r < 4; r++) {
             a[g + r % 2 * 8][2 * t + r / 2 * 8] = low(own.a[r]);
             a[g + r % 2 * 8][2 * t + r / 2 * 8 + 1] = high(own.a[r]);
         }
-        for (int r = 0; r < 2; r++) {
+#pragma GCC unroll 2
+        for (unsigned r = 0; r < 2; r++) {
             b[2 * t + 8 * r][g] = low(own.b[r]);
             b[2 * t + 8 * r + 1][g] = high(own.b[r]);
         }
     }
-    using Four = float __attribute__((vector_size(16), aligned(4)));
-    for (int row = 0; row < 16; row++) {
-        Four left = {}, right = {};
-        for (int k = 0; k < 16; k++) {
-            left += a[row][k] * *(Four *)&b[k][0];
-            right += a[row][k] * *(Four *)&b[k][4];
-        }
-        *(Four *)&product[row][0] = left;
-        *(Four *)&product[row][4] = right;
+    using Eight = float __attribute__((vector_size(32), aligned(4)));
+    for (unsigned row = 0; row < 16; row++) {
+        Eight sums = {};
+#pragma GCC unroll 16
+        for (unsigned k = 0; k < 16; k++)
+            sums += a[row][k] * *(Eight *)b[k];
+        *(Eight *)product[row] = sums;
     }
-    for (int lane = 0; lane < LANES; lane++)
-        for (int r = 0; r < 4; r++)
-            static_cast<Fragments *>(lanes[lane])->c[r] +=
-                product[lane / 4 + r / 2 * 8][lane % 4 * 2 + r % 2];
+    for (unsigned lane = 0; lane < LANES; lane++) {
+        float *c = static_cast<Fragments *>(lanes[lane])->c;
+#pragma GCC unroll 4
+        for (unsigned r = 0; r < 4; r++)
+            c[r] += product[lane / 4 + r / 2 * 8][lane % 4 * 2 + r % 2];
+    }
 }
 
 } // namespace
