@@ -141,7 +141,7 @@ INLINE float widen_piece(KvType type, size_t rows, const ShortMatmul *p, PieceCu
     Words tops[2] = {0};
     Ints sums[FEW_QUERIES + 1][PANEL_VECTORS] = {0};
     for (size_t k = 0; k < PIECE / 2; k++) {
-        if (rows ? type == KV_F16 || k % 2 : k % 4 < (type == KV_F16 ? 3 : 1))
+        if (k % ((type == KV_F16 ? 1 : 2) * (rows ? 1 : 2)) == 0) /* or the products fetch half */
             fetch_lines(&cursor);
         search_rows(type, next, k, tops);
         int16_t held[PIECE][2], (*pairs)[2] = rows ? held : scratch->pairs[k];
@@ -154,8 +154,6 @@ INLINE float widen_piece(KvType type, size_t rows, const ShortMatmul *p, PieceCu
                 sums[r][v] = dot_shorts(sums[r][v], (Shorts)splat_codes(p->a[r].codes + 2 * k),
                                         (Shorts)load_words(pairs[v * LANES]));
     }
-    for (int i = 0; !rows && i < 8; i++) /* the rest, which comes during the products */
-        fetch_lines(&cursor);
     EACH(r, rows)
         add_short_sums(p, (int)r, 0, sums[r], step);
     at->piece++;
@@ -170,12 +168,17 @@ INLINE float take_piece(size_t rows, const ShortMatmul *p, PieceCursor *cursor,
                                   : widen_piece(KV_FP8, rows, p, cursor, scratch);
 }
 
-INLINE void multiply_short_panel(int rows, const ShortMatmul *p, int first_row,
+/* The first panel fetches the half of a piece's worth that the widening has left. */
+INLINE void multiply_short_panel(int rows, const ShortMatmul *p, int first_row, PieceCursor *cursor,
                                  const SegmentScratch *scratch, float scale) {
+    enum { FETCH_STEP = 2 * PIECE / (PANEL_VECTORS * LANES) }; /* for F16, and twice it for FP8 */
     const ShortRow *a = p->a + first_row;
     for (int column = 0; column < PIECE; column += PANEL_VECTORS * LANES) {
         Ints sums[SHORT_ROWS][PANEL_VECTORS] = {0};
         UNROLL for (size_t k = 0; k < PIECE / 2; k++) {
+            if (k % FETCH_STEP == 0 && first_row == 0 &&
+                (k / FETCH_STEP % 2 || cursor->type == KV_F16))
+                fetch_lines(cursor);
             Shorts b[PANEL_VECTORS];
             UNROLL for (int v = 0; v < PANEL_VECTORS; v++) b[v] =
                 (Shorts)load_words(scratch->pairs[k][column + v * LANES]);
@@ -203,9 +206,9 @@ KERNEL void multiply_short_piece(int rows, const ShortMatmul *p, PieceCursor *cu
     float scale = take_piece(0, p, cursor, scratch);
     int row = 0;
     for (; row + SHORT_ROWS <= rows; row += SHORT_ROWS)
-        multiply_short_panel(SHORT_ROWS, p, row, scratch, scale);
+        multiply_short_panel(SHORT_ROWS, p, row, cursor, scratch, scale);
     UNROLL for (int rest = 1; rest < SHORT_ROWS; rest++) /* a constant height for each panel */
-        if (rest == rows - row) multiply_short_panel(rest, p, row, scratch, scale);
+        if (rest == rows - row) multiply_short_panel(rest, p, row, cursor, scratch, scale);
 }
 
 /* False if the keys are too large. */
