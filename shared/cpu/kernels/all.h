@@ -22,8 +22,9 @@
  *                                 sums[row][lane] += w * x[row] / NVFP4_SHRINK; constant counts
  *
  * x86 without VNNI also has its own Q8 (x86_pairs.h) and Q4_K to Q6_K (x86_k_quants.h), over
- * shuffle_bytes(x, indices), which is PSHUFB. A set that multiplies shorts faster than floats has
- * more: see short_attention.h. One with registers for two tiles at once defines HAS_TILE_PAIRS. */
+ * shuffle_bytes(x, indices), which is PSHUFB, and AVX2 has x86_small_codes.h. A set that multiplies
+ * shorts faster than floats has more: see short_attention.h. One with registers for two tiles at
+ * once defines HAS_TILE_PAIRS. */
 #pragma once
 
 #include "cpu/kernels/attention.h"

@@ -76,6 +76,10 @@ KERNEL void quantize(const float *x, int blocks, Format format, QuantBlock *out,
     if (format == FORMAT_Q8)
         stride *= Q8_PARTS;
     bool has_halves = format == FORMAT_NVFP4 || format_info(format)->span == RUN_WEIGHTS;
+#if defined(HAS_SMALL_CODES)
+    const FormatInfo *info = format_info(format);
+    bool is_small = has_small_codes(info->bias, info->largest, info->span);
+#endif
     BlockStats stats;
     for (size_t b = 0; b < (size_t)blocks; b++, x += BLOCK_COLUMNS, out += stride) {
         if (b % LANES == 0)
@@ -96,6 +100,10 @@ KERNEL void quantize(const float *x, int blocks, Format format, QuantBlock *out,
 #if defined(HAS_K_QUANTS)
         if (format == FORMAT_Q6_K)
             arrange_for_q6_k(out);
+#endif
+#if defined(HAS_SMALL_CODES)
+        if (is_small)
+            arrange_for_small_codes(out, bias);
 #endif
     }
 }
@@ -288,9 +296,20 @@ INLINE void multiply_group(const BlockRun *low, const BlockRun *high, int bias, 
 #define RETURN_TUNED_STEP(format)
 #endif
 
+#if defined(HAS_SMALL_CODES)
+#define RETURN_SMALL_STEP(NAME, name, groups, bytes, ...)                                          \
+    if (has_small_codes(__VA_ARGS__) && rows >= SMALL_ROWS)                                        \
+    return step_small(unpack_##name, FORMAT_##NAME, groups, bytes, weights, blocks, inputs, rows,  \
+                      sums, ahead)
+#else
+#define RETURN_SMALL_STEP(...)
+#endif
+
 #define DEFINE_BLOCK_MATMUL(NAME, name, type, block_weights, bytes, lead, bias, largest, span)     \
     INLINE MATMUL_STEP(step_##name) {                                                              \
         RETURN_TUNED_STEP(FORMAT_##NAME);                                                          \
+        RETURN_SMALL_STEP(NAME, name, (block_weights) / GROUP_WEIGHTS, bytes, bias, largest,       \
+                          span);                                                                   \
         enum { GROUPS = (block_weights) / GROUP_WEIGHTS, BYTES = TILE_ROWS * (bytes) };            \
         enum { UNROLLED = IS_TUNED(FORMAT_##NAME) ? GROUPS : 1 };                                  \
         const uint16_t *codebook = format_codebook(FORMAT_##NAME).entries;                         \

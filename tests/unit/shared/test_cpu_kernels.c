@@ -209,7 +209,7 @@ TEST_EACH(nvfp4_weights_keep_their_values_at_any_scale, COUNT_OF(largest_codes))
 
 /* Sums of 16 bits are fullest when every code, factor and input is at an end of its range. */
 static void check_full_sums(Cpu *cpu, int format) {
-    enum { ROWS = 4, COLUMNS = 256, TOKENS = 3, Q6_FACTORS_AT = 192, Q6_SCALE_AT = 208 };
+    enum { ROWS = 4, COLUMNS = 256, TOKENS = 5, Q6_FACTORS_AT = 192, Q6_SCALE_AT = 208 };
     static const uint16_t ones[] = {0x3C00, 0x3C00};
     size_t bytes = format_code_bytes(format, COLUMNS);
     Band band = band_new(format, ROWS, COLUMNS);
@@ -219,7 +219,9 @@ static void check_full_sums(Cpu *cpu, int format) {
             memset(block + Q6_FACTORS_AT, row / 2 ? 0x80 : 0x7F, Q6_SCALE_AT - Q6_FACTORS_AT);
             memcpy(block + Q6_SCALE_AT, ones, sizeof *ones);
         } else {
-            memcpy(block, ones, sizeof ones);
+            const FormatInfo *info = format_info(format);
+            for (size_t at = 0; at < bytes; at += info->block_bytes)
+                memcpy(block + at, ones, info->lead ?: sizeof ones);
         }
     }
     float input[TOKENS][COLUMNS], product[TOKENS][ROWS], weights[COLUMNS];
@@ -242,9 +244,11 @@ static void check_full_sums(Cpu *cpu, int format) {
     band_free(&band);
 }
 
-TEST(the_k_formats_never_overflow) {
-    for (int format = FORMAT_Q4_K; format <= FORMAT_Q6_K; format++)
-        for_each_set(check_full_sums, format);
+static const Format short_sum_formats[] = {FORMAT_Q4_0, FORMAT_Q5_0, FORMAT_Q4_K, FORMAT_Q5_K,
+                                           FORMAT_Q6_K};
+
+TEST_EACH(sums_of_16_bits_never_overflow, COUNT_OF(short_sum_formats)) {
+    for_each_set(check_full_sums, short_sum_formats[_i]);
 }
 
 static ExpertStack noise_stack(Cpu *cpu, Format format, int rows, int columns) {
