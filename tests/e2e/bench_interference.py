@@ -16,11 +16,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import harness
 from bench_workers import WORDS, gaps_of, request_of, serve
 from streams import Stream
 
 SLOTS, TRIALS, PROMPT_WORDS = 4, 9, [20, 200, 1000]
-CHUNK, PASSAGES, PASSES = 256, 2000, 2
+CHUNK, PASSAGES = 256, 2000
 
 
 def print_table(heading, rows):
@@ -92,15 +93,13 @@ def pauses_during(server, body):
 
 def time_pauses(build, model, encoder, flags):
     chance = random.Random(0)
-    passages = [" ".join(chance.choices(WORDS, k=chance.randint(5, 200))) for _ in range(PASSAGES)]
+    passages = [" ".join(chance.choices(WORDS, k=chance.randint(5, 120))) for _ in range(PASSAGES)]
     rows = []
     with serve(build, model, "--model", encoder, "--prefill-chunk", CHUNK, *flags) as server:
         chunk = statistics.median(chunk_ms(server, seed) for seed in range(TRIALS))
         for encoding in ("base64", "float"):
             body = json.dumps({"input": passages, "encoding_format": encoding}).encode()
-            runs = [pauses_during(server, body) for _ in range(PASSES)]
-            pauses = [pause for some, _ in runs for pause in some]
-            seconds = statistics.median(seconds for _, seconds in runs)
+            pauses, seconds = pauses_during(server, body)
             median, most = statistics.median(pauses), max(pauses)
             rows.append((encoding, chunk, median, most, most / chunk, seconds))
     print_table("format | chunk, ms | pause: median, ms | max | max ÷ chunk | passages, s", rows)
@@ -108,6 +107,7 @@ def time_pauses(build, model, encoder, flags):
 
 if __name__ == "__main__":
     build, model, encoder, *flags = sys.argv[1:]
+    harness.TIMEOUT = 900  # on two cores, the passages take minutes beside a stream
     time_urgent_requests(Path(build).resolve(), model, flags)
     print()
     time_pauses(Path(build).resolve(), model, encoder, flags)

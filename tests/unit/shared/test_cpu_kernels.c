@@ -221,7 +221,7 @@ static void check_full_sums(Cpu *cpu, int format) {
         } else {
             const FormatInfo *info = format_info(format);
             for (size_t at = 0; at < bytes; at += info->block_bytes)
-                memcpy(block + at, ones, info->lead ?: sizeof ones);
+                memcpy(block + at, ones, info->lead ? sizeof *ones : sizeof ones);
         }
     }
     float input[TOKENS][COLUMNS], product[TOKENS][ROWS], weights[COLUMNS];
