@@ -21,13 +21,8 @@ enum {
 /* Q6_K's sums start from offsets that centre its codes, and may wrap on the way. With those they
  * are at most 8 * 32 * 127. */
 INLINE void arrange_for_q6_k(QuantBlock *x) {
-    for (size_t half = 0; half < 2; half++) {
-        __m128i codes = _mm_loadu_si128((const void *)(x->codes + RUN_WEIGHTS * half));
-        __m128i sums = _mm_maddubs_epi16(_mm_set1_epi8(32), codes);
-        sums = _mm_add_epi16(sums, _mm_srli_si128(sums, 8));
-        sums = _mm_add_epi16(sums, _mm_srli_si128(sums, 4));
-        x->offsets[half] = _mm_cvtsi128_si32(_mm_sub_epi16((__m128i){0}, sums));
-    }
+    for (size_t half = 0; half < 2; half++)
+        x->offsets[half] = _mm_cvtsi128_si32(run_offsets(x->codes + RUN_WEIGHTS * half, 32));
 }
 
 /* Reading a block */

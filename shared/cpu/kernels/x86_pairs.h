@@ -41,6 +41,16 @@ INLINE UnsignedShorts add_pairs(UnsignedShorts sums, Words weights, Ints codes) 
     return sums;
 }
 
+/* The two shorts from which a lane's sums start, so as to undo the weights' bias over a run of
+ * inputs. Those of several runs add up, as shorts. */
+INLINE __m128i run_offsets(const int8_t *codes, int bias) {
+    __m128i sums =
+        _mm_maddubs_epi16(_mm_set1_epi8((char)bias), _mm_loadu_si128((const void *)codes));
+    sums = _mm_add_epi16(sums, _mm_srli_si128(sums, 8));
+    sums = _mm_add_epi16(sums, _mm_srli_si128(sums, 4));
+    return _mm_sub_epi16((__m128i){0}, sums);
+}
+
 /* Q8. It is the inputs that are cut into nibbles, once, so the weights need no unpacking. */
 
 #define Q8_PARTS 2

@@ -17,12 +17,8 @@ INLINE bool has_small_codes(int bias, int largest, int span) {
 
 /* The second offset is spare in these formats. It gets those of a lane's two 16-bit sums. */
 INLINE void arrange_for_small_codes(QuantBlock *x, int bias) {
-    Shorts pairs = multiply_pairs(EACH_BYTE(bias) + (Words){0}, (Ints)load_words(x->codes));
-    __m128i sums = _mm_add_epi16(_mm256_castsi256_si128((__m256i)pairs),
-                                 _mm256_extracti128_si256((__m256i)pairs, 1));
-    sums = _mm_add_epi16(sums, _mm_srli_si128(sums, 8));
-    sums = _mm_add_epi16(sums, _mm_srli_si128(sums, 4));
-    x->offsets[1] = _mm_cvtsi128_si32(_mm_sub_epi16((__m128i){0}, sums));
+    x->offsets[1] = _mm_cvtsi128_si32(
+        _mm_add_epi16(run_offsets(x->codes, bias), run_offsets(x->codes + RUN_WEIGHTS, bias)));
 }
 
 typedef struct {
