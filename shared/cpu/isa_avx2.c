@@ -150,6 +150,7 @@ INLINE void widen_e4m3_rows(const E4m3Widener *widener, const uint8_t *rows, int
 
 #define HAS_SHORT_ATTENTION
 #include "cpu/kernels/x86_k_quants.h"
+#include "cpu/kernels/x86_q8.h"
 #include "cpu/kernels/x86_small_codes.h"
 
 #include "cpu/kernels/all.h"

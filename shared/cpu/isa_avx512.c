@@ -27,6 +27,7 @@ INLINE UnsignedShorts load_bytes(const uint8_t *from) {
 
 /* Attention stays in floats: integers need an addition too, which shares the multipliers' ports. */
 #include "cpu/kernels/x86_k_quants.h"
+#include "cpu/kernels/x86_q8.h"
 
 #include "cpu/kernels/all.h"
 

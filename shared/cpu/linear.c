@@ -13,16 +13,15 @@ static bool takes_integers(Format format) {
 
 PackedRows cpu_packed_rows(const Kernels *kernels, const Matrix *matrix) {
     Format format = matrix->format;
-    size_t parts = format == FORMAT_Q8 ? kernels->q8_parts : 1;
-    return (PackedRows){
-        format, matrix->columns / BLOCK_COLUMNS,
-        takes_integers(format) ? parts * sizeof(QuantBlock) : sizeof(float[BLOCK_COLUMNS]), NULL};
+    size_t bytes = format == FORMAT_Q8 ? kernels->q8_input_bytes : sizeof(QuantBlock);
+    return (PackedRows){format, matrix->columns / BLOCK_COLUMNS,
+                        takes_integers(format) ? bytes : sizeof(float[BLOCK_COLUMNS]), NULL};
 }
 
 void cpu_pack_blocks(const Kernels *kernels, const PackedRows *packed, const float *x, int blocks,
                      char *out, int rows) {
     if (takes_integers(packed->format)) {
-        kernels->quantize(x, blocks, packed->format, (QuantBlock *)out, rows);
+        kernels->quantize(x, blocks, packed->format, out, rows);
         return;
     }
     for (size_t b = 0; b < (size_t)blocks; b++)

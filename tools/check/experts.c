@@ -148,7 +148,10 @@ static ExpertsOp draw_experts(Harness *harness, const ExpertsCase *test) {
 static void observe_output(Harness *harness, const ExpertsCase *test, const float *output, int rows,
                            int width) {
     bool is_coded = MAX(test->gate, MAX(test->up, test->down)) >= FORMAT_Q8;
-    float bound = 3 * (is_coded ? harness->bounds.coded_linear : harness->bounds.float_linear);
+    const Bounds *bounds = &harness->bounds;
+    float bound = 3 * (test->up == FORMAT_Q8 ? bounds->q8_linear
+                       : is_coded            ? bounds->coded_linear
+                                             : bounds->float_linear);
     harness_observe(harness, "output", output, rows, width, bound);
     harness_bound_typical(harness, bound / 4);
 }

@@ -52,6 +52,19 @@ static void round_inputs(LinearOp *op, float *input) {
     op->norm = NULL;
 }
 
+/* A block's 127 sets its scale. For Q8 it must do so by x86_q8.h's rule too, so one other word of
+ * four is large, and the rest are small. */
+static int exact_code(Random *random, Format format, size_t block, size_t column) {
+    size_t full = block % Q8_BLOCK, large_word = (full / 4 + 1 + block % 7) % (Q8_BLOCK / 4);
+    if (column == full)
+        return 127;
+    if (format != FORMAT_Q8)
+        return random_below(random, 255) - 127;
+    if (column / 4 == large_word)
+        return (48 + random_below(random, 80)) * (random_below(random, 2) ? 1 : -1);
+    return random_below(random, column == (full ^ 1) ? 17 : 33) - 16;
+}
+
 static float *random_input(Harness *harness, const GemmShape *shape) {
     static const float extremes[] = {3e5f, 1e-7f, 0, 1, 2e4f};
     size_t count = (size_t)shape->rows * shape->columns;
@@ -69,9 +82,7 @@ static float *random_input(Harness *harness, const GemmShape *shape) {
             row[random_below(&harness->random, shape->columns)] = 9e4f;
     }
     for (size_t i = 0; shape->input == INPUT_EXACT && i < count; i++) {
-        int code = i % Q8_BLOCK == i / Q8_BLOCK % Q8_BLOCK
-                       ? 127
-                       : random_below(&harness->random, 255) - 127;
+        int code = exact_code(&harness->random, shape->format, i / Q8_BLOCK, i % Q8_BLOCK);
         host[i] = ldexpf((float)code, -7 - (int)(i / Q8_BLOCK % 3));
     }
     return harness_upload(harness, host, count * sizeof *host);
@@ -156,7 +167,9 @@ void gemm_case(Harness *harness, const void *argument) {
     harness_run_timed(harness);
 
     bool rounds_inputs = shape->format >= FORMAT_Q8 && shape->input != INPUT_EXACT;
-    float bound = rounds_inputs ? harness->bounds.coded_linear : harness->bounds.float_linear;
+    float bound = !rounds_inputs               ? harness->bounds.float_linear
+                  : shape->format == FORMAT_Q8 ? harness->bounds.q8_linear
+                                               : harness->bounds.coded_linear;
     if (test.checked) /* which may take terms */
         bound = 1.2e-2f;
     if (test.narrow) /* the sums are BF16, and an addend may cancel most of a large one */

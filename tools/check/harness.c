@@ -359,7 +359,7 @@ void suite_check(Suite *suite, Case *run, const void *shape, const char *name_fo
     Harness harnesses[] = {{.backend = suite->reference}, {.backend = suite->backend}};
     for (Harness *harness = harnesses; harness < harnesses + COUNT_OF(harnesses); harness++) {
         harness->name = name;
-        harness->bounds = *suite->bounds;
+        harness->bounds = suite->bounds;
         harness->random.seed = seed;
         run(harness, shape);
         harness_close(harness);

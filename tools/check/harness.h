@@ -17,6 +17,7 @@ typedef struct {
     float fp32; /* norm, top-k's probabilities */
     float f32_embed;
     float float_linear; /* F32, F16 and BF16 weights */
+    float q8_linear;
     float coded_linear; /* the other formats */
     float f16_attention;
     float fp8_attention; /* a key that lies on a rounding boundary may go either way */
@@ -105,7 +106,7 @@ void harness_bound_typical(Harness *harness, float bound);
 
 typedef struct {
     Backend *reference, *backend;
-    const Bounds *bounds;
+    Bounds bounds;
     const char *only; /* runs just the cases whose names contain this */
     bool verbose;     /* prints the cases that pass too */
     bool large;       /* adds cases at Qwen3.6-27B's shapes, which need a few GiB */

@@ -21,7 +21,7 @@
  *   multiply_nvfp4(w, vectors, x, rows, sums)
  *                                 sums[row][lane] += w * x[row] / NVFP4_SHRINK; constant counts
  *
- * x86 without VNNI also has its own Q8 (x86_pairs.h) and Q4_K to Q6_K (x86_k_quants.h), over
+ * x86 without VNNI also has its own Q8 (x86_q8.h) and Q4_K to Q6_K (x86_k_quants.h), over
  * shuffle_bytes(x, indices), which is PSHUFB, and AVX2 has x86_small_codes.h. A set that multiplies
  * shorts faster than floats has more: see short_attention.h. One with registers for two tiles at
  * once defines HAS_TILE_PAIRS. */
@@ -50,9 +50,9 @@
     {                                                                                              \
         .name = (table_name), .is_supported = (test), .sum_of_squares = sum_of_squares,            \
         .scale = scale_row, .add_scaled = add_scaled, .glu = gated_unit, .soft_cap = soft_cap,     \
-        .gate = gate_row, .top_k = top_k_row, .q8_parts = Q8_PARTS, .quantize = quantize,          \
-        .matmul = matmul, .pair_matmuls = PAIR_MATMULS, .write_sums = write_sums,                  \
-        .scatter_sums = scatter_sums, .narrow_kv = narrow_kv, .attend = ATTEND, .merge = merge,    \
-        .convolve = convolve, .delta_steps = delta_steps, .layer_norm = layer_norm_row,            \
-        .gelu = gelu_row, .attend_encoder = attend_encoder,                                        \
+        .gate = gate_row, .top_k = top_k_row, .q8_input_bytes = sizeof(Q8Input),                   \
+        .quantize = quantize, .matmul = matmul, .pair_matmuls = PAIR_MATMULS,                      \
+        .write_sums = write_sums, .scatter_sums = scatter_sums, .narrow_kv = narrow_kv,            \
+        .attend = ATTEND, .merge = merge, .convolve = convolve, .delta_steps = delta_steps,        \
+        .layer_norm = layer_norm_row, .gelu = gelu_row, .attend_encoder = attend_encoder,          \
     }

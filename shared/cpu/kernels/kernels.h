@@ -178,9 +178,9 @@ typedef struct {
     void (*gate)(float *x, const float *gate, bool silu, int count);
     void (*top_k)(const float *logits, int any_count, int k, Candidate *best);
 
-    int q8_parts; /* the QuantBlocks that one block of input to Q8 takes */
+    size_t q8_input_bytes; /* of a block, which for the other formats is a QuantBlock */
     /* Writes a row's blocks `stride` apart, as this set's matmul with `format` wants them. */
-    void (*quantize)(const float *x, int blocks, Format format, QuantBlock *out, int stride);
+    void (*quantize)(const float *x, int blocks, Format format, void *out, int stride);
     /* sums[s][r] = stream s's tile * its row r */
     Matmul *matmul;
     /* By format, the same for the first stream's tile and the one after it. Either may be NULL. */

@@ -4,14 +4,10 @@
 
 #include "cpu/kernels/unpack_lanes.h"
 
-#if !defined(Q8_PARTS) /* the set multiplies whole bytes */
-#define Q8_PARTS 1
+#if !defined(HAS_OWN_Q8)
+typedef QuantBlock Q8Input;
 
-INLINE void split_for_q8(QuantBlock *x) {
-    (void)x;
-}
-
-INLINE void multiply_q8(const Q8Block *block, const QuantBlock *x, size_t rows, float *sums) {
+INLINE void multiply_q8(const Q8Block *block, const Q8Input *x, size_t rows, float *sums) {
     UNROLL for (int lane = 0; lane < TILE_ROWS; lane += LANES) {
         Words w[8];
         UNROLL for (int j = 0; j < 8; j++) w[j] = load_words(block->codes[j][lane]);
@@ -69,12 +65,17 @@ INLINE void round_blocks(const float *x, size_t blocks, QuantBlock *out, size_t 
         store(stats->totals[half], fold_each(sums[half], false));
 }
 
-KERNEL void quantize(const float *x, int blocks, Format format, QuantBlock *out, int stride) {
+KERNEL void quantize(const float *x, int blocks, Format format, void *rounded, int stride) {
+#if defined(HAS_OWN_Q8)
+    if (format == FORMAT_Q8) {
+        quantize_for_q8(x, blocks, rounded, stride);
+        return;
+    }
+#endif
+    QuantBlock *out = rounded;
     int bias = format == FORMAT_Q8      ? Q8_BIAS
                : format == FORMAT_NVFP4 ? NVFP4_BIAS
                                         : format_info(format)->bias;
-    if (format == FORMAT_Q8)
-        stride *= Q8_PARTS;
     bool has_halves = format == FORMAT_NVFP4 || format_info(format)->span == RUN_WEIGHTS;
 #if defined(HAS_SMALL_CODES)
     const FormatInfo *info = format_info(format);
@@ -95,8 +96,6 @@ KERNEL void quantize(const float *x, int blocks, Format format, QuantBlock *out,
         }
         if (format == FORMAT_NVFP4)
             arrange_for_nvfp4(out);
-        if (format == FORMAT_Q8)
-            split_for_q8(out);
 #if defined(HAS_K_QUANTS)
         if (format == FORMAT_Q6_K)
             arrange_for_q6_k(out);
@@ -187,15 +186,15 @@ DEFINE_MATMUL(nvfp4, 8, sizeof(QuantBlock), ROW_SCALES)
 
 INLINE MATMUL_STEP(step_q8) {
     const Q8Block *block = (const Q8Block *)weights;
-    const QuantBlock *x = inputs;
-    for (int b = 0; b < blocks; b++, block++, x += (size_t)rows * Q8_PARTS) {
+    const Q8Input *x = inputs;
+    for (int b = 0; b < blocks; b++, block++, x += rows) {
         prefetch_ahead(ahead, sizeof *block);
         multiply_q8(block, x, rows, sums);
     }
     return (const uint8_t *)block;
 }
 
-DEFINE_MATMUL(q8, 4, Q8_PARTS * sizeof(QuantBlock), 0)
+DEFINE_MATMUL(q8, 4, sizeof(Q8Input), 0)
 
 INLINE Floats load_weights(Format format, const void *block, int at) {
     if (format == FORMAT_F32)

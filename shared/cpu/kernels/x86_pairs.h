@@ -51,61 +51,6 @@ INLINE __m128i run_offsets(const int8_t *codes, int bias) {
     return _mm_sub_epi16((__m128i){0}, sums);
 }
 
-/* Q8. It is the inputs that are cut into nibbles, once, so the weights need no unpacking. */
-
-#define Q8_PARTS 2
-
-/* code = 16 * x[1]'s + x[0]'s, both within +-8. Sixteen products of those fit a short. */
-INLINE void split_for_q8(QuantBlock *x) {
-    for (int i = 0; i < BLOCK_COLUMNS; i++) {
-        int8_t high = (int8_t)((x->codes[i] + 8) >> 4);
-        x[1].codes[i] = high;
-        x->codes[i] = (int8_t)(x->codes[i] - 16 * high);
-    }
-}
-
-enum { Q8_ROWS = 3, Q8_VECTORS = TILE_ROWS / LANES };
-
-/* `rows` is a constant. */
-INLINE void multiply_q8_panel(const Q8Block *block, const QuantBlock *x, size_t rows, float *sums) {
-    UnsignedShorts dots[Q8_ROWS * Q8_PARTS][Q8_VECTORS] = {0};
-    EACH(j, 8) {
-        Words weights[Q8_VECTORS];
-        EACH(v, Q8_VECTORS) {
-            weights[v] = load_words(block->codes[j][v * LANES]);
-            IN_REGISTER(weights[v]);
-        }
-        EACH(r, rows)
-            EACH(part, Q8_PARTS)
-                EACH(v, Q8_VECTORS) {
-                    size_t at = r * Q8_PARTS + part;
-                    Ints codes = splat_codes(x[at].codes + 4 * j);
-                    dots[at][v] = j ? add_pairs(dots[at][v], weights[v], codes)
-                                    : (UnsignedShorts)multiply_pairs(weights[v], codes);
-                }
-    }
-    EACH(v, Q8_VECTORS) {
-        Floats scale = load_f16(&block->scales[v * LANES]);
-        EACH(r, rows) {
-            const QuantBlock *input = &x[r * Q8_PARTS];
-            Ints dot = input->offsets[0] +
-                       multiply_shorts((Shorts)dots[r * Q8_PARTS][v], 1 + (Shorts){0}) +
-                       multiply_shorts((Shorts)dots[r * Q8_PARTS + 1][v], 16 + (Shorts){0});
-            float *sum = sums + r * TILE_ROWS + v * LANES;
-            store(sum, fused(to_floats(dot), scale * input->scale, load(sum)));
-        }
-    }
-}
-
-INLINE void multiply_q8(const Q8Block *block, const QuantBlock *x, size_t rows, float *sums) {
-    for (; rows >= Q8_ROWS; rows -= Q8_ROWS, x += Q8_ROWS * Q8_PARTS, sums += Q8_ROWS * TILE_ROWS) {
-        READ_AGAIN(block);
-        multiply_q8_panel(block, x, Q8_ROWS, sums);
-    }
-    UNROLL for (size_t rest = 1; rest < Q8_ROWS; rest++) /* a constant height for each panel */
-        if (rest == rows) multiply_q8_panel(block, x, rest, sums);
-}
-
 /* NVFP4. A lane's two 16-bit sums are the block's two halves, so one PMADDWD
  * applies both scales and adds them: 19 vector operations for a row and a block. */
 

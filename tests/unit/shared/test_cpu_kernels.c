@@ -251,6 +251,78 @@ TEST_EACH(sums_of_16_bits_never_overflow, COUNT_OF(short_sum_formats)) {
     for_each_set(check_full_sums, short_sum_formats[_i]);
 }
 
+enum { Q8_SAMPLES = 256 };
+
+/* Row r of the weights has the signs of token r, at an end of their range: the fullest sums.
+ * Returns each token's error in that product. */
+static void multiply_by_own_signs(Cpu *cpu, float input[Q8_SAMPLES][Q8_BLOCK], double *errors) {
+    static float product[Q8_SAMPLES][Q8_SAMPLES];
+    Band band = band_new(FORMAT_Q8, Q8_SAMPLES, Q8_BLOCK);
+    int8_t(*weights)[Q8_BLOCK] = band.codes;
+    for (int r = 0; r < Q8_SAMPLES; r++) {
+        ((uint16_t *)band.block_scales)[r] = f16_from_float(1);
+        for (int i = 0; i < Q8_BLOCK; i++)
+            weights[r][i] = (input[r][i] < 0) == r % 2 ? INT8_MAX : INT8_MIN;
+    }
+    LinearOp op = {{FORMAT_Q8, Q8_SAMPLES, Q8_BLOCK,
+                    xaligned(cpu_matrix_bytes(FORMAT_Q8, Q8_SAMPLES, Q8_BLOCK))},
+                   input[0],
+                   .output = product[0],
+                   .rows = Q8_SAMPLES};
+    cpu_write_band(&cpu->backend, &op.matrix, 0, &band);
+    cpu_linear(cpu, &op);
+    for (int r = 0; r < Q8_SAMPLES; r++) {
+        errors[r] = product[r][r];
+        for (int i = 0; i < Q8_BLOCK; i++)
+            errors[r] -= (double)weights[r][i] * input[r][i];
+    }
+    free(op.matrix.data);
+    band_free(&band);
+}
+
+/* Blocks of any density, with one sign or both. An overflow would be off by 512 steps or more. */
+static void check_q8_sums(Cpu *cpu, int seed) {
+    static float input[Q8_SAMPLES][Q8_BLOCK];
+    Random random = {.seed = seed};
+    for (int r = 0; r < Q8_SAMPLES; r++) {
+        for (int i = 0; i < Q8_BLOCK; i++) {
+            bool is_full = random_below(&random, 16) <= r / 4 % 16;
+            input[r][i] = is_full ? random_between(&random, 0.95f, 1) : 0.03f;
+            input[r][i] *= (seed ? random_below(&random, 2) : r / 2 % 2) ? 1 : -1;
+        }
+    }
+    double errors[Q8_SAMPLES], coarsest_step = 8.0 / 244;
+    multiply_by_own_signs(cpu, input, errors);
+    for (int r = 0; r < Q8_SAMPLES; r++)
+        ck_assert_double_eq_tol(errors[r] / 128, 0, Q8_BLOCK * coarsest_step / 2);
+}
+
+TEST_EACH(q8s_sums_never_overflow, 2) {
+    for_each_set(check_q8_sums, _i);
+}
+
+/* Products of three uniform numbers, with an outlier, are about as heavy-tailed as activations. */
+static void check_q8_rounding(Cpu *cpu, int seed) {
+    static float input[Q8_SAMPLES][Q8_BLOCK];
+    Random random = {.seed = seed};
+    double errors[Q8_SAMPLES], squares = 0, at_8_bits = 0;
+    for (int r = 0; r < Q8_SAMPLES; r++) {
+        for (int i = 0; i < Q8_BLOCK; i++)
+            input[r][i] = random_between(&random, -1, 1) * random_between(&random, 0, 1) *
+                          random_between(&random, 0, 1);
+        input[r][r % Q8_BLOCK] = 1;
+        at_8_bits += (Q8_BLOCK - 1) / 12.0; /* the variance of rounding, in steps of 1 / 127 */
+    }
+    multiply_by_own_signs(cpu, input, errors);
+    for (int r = 0; r < Q8_SAMPLES; r++)
+        squares += errors[r] * errors[r];
+    ck_assert_double_lt(squares, 1.25 * at_8_bits);
+}
+
+TEST(q8_rounds_heavy_tailed_inputs_about_as_finely_as_8_bits) {
+    for_each_set(check_q8_rounding, 1);
+}
+
 static ExpertStack noise_stack(Cpu *cpu, Format format, int rows, int columns) {
     Matrix matrix = {format, rows, columns, xaligned(cpu_matrix_bytes(format, rows, columns))};
     noise_fill_matrix(&cpu->backend, cpu->threads, &matrix, rows);
