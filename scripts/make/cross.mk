@@ -2,10 +2,11 @@
 #
 # make cross            the programs, in build/aarch64
 # make cross-check      also checks the NEON kernels, and serves one request, under qemu-user
+# make cross-count      counts the NEON kernels' instructions there
 # make cross-cuda       the CUDA backend for a Thor, linked with NVIDIA's aarch64 libraries
 # make jetpack6-check   cross-check, and the backend for an Orin, with JetPack 6's compilers and headers
 
-.PHONY: sysroot cross cross-check cross-cuda cross-cuda-libraries
+.PHONY: sysroot cross cross-check cross-count cross-cuda cross-cuda-libraries
 .PHONY: jetpack6 cross-jetpack6 jetpack6-check
 
 CROSS_BUILD = $(BUILD)/aarch64
@@ -29,6 +30,10 @@ cross: sysroot
 
 cross-check: cross
 	scripts/check-emulated $(CROSS_BUILD) $(SYSROOT)
+
+cross-count: sysroot
+	+$(call cross_make,$(CROSS_BUILD)) $(CROSS_BUILD)/tests/kernel-cases
+	scripts/count-instructions $(CROSS_BUILD) $(SYSROOT)
 
 CROSS_CUDA_LIBRARIES ?= $(abspath $(BUILD))/cuda-arm64
 CROSS_CUDA_LIBRARY = $(CROSS_BUILD)-cuda/lib/libcoppice-cuda.so

@@ -103,4 +103,4 @@ typedef struct {
     int count;
 } Codebook;
 
-Codebook format_codebook(Format format);
+Codebook format_codebook(Format format) __attribute__((const));

@@ -153,6 +153,21 @@ INLINE void widen_e4m3_rows(const E4m3Widener *widener, const uint8_t *rows, int
 #include "cpu/kernels/x86_q8.h"
 #include "cpu/kernels/x86_small_codes.h"
 
+INLINE void arrange_input(Format format, const FormatInfo *info, QuantBlock *x) {
+    if (format == FORMAT_NVFP4)
+        arrange_for_nvfp4(x);
+    else if (format == FORMAT_Q6_K)
+        arrange_for_q6_k(x);
+    else if (has_small_codes(info->bias, info->largest, info->span))
+        arrange_for_small_codes(x, info->bias);
+}
+
+#define HAS_ARRANGE_INPUT
+#define RETURN_OWN_STEP(NAME, ...)                                                                 \
+    RETURN_K_STEP(FORMAT_##NAME);                                                                  \
+    RETURN_SMALL_STEP(NAME, __VA_ARGS__)
+#include "cpu/kernels/integer_steps.h"
+
 #include "cpu/kernels/all.h"
 
 const Kernels kernels_avx2 = KERNEL_TABLE("avx2", has_avx2);

@@ -29,6 +29,18 @@ INLINE UnsignedShorts load_bytes(const uint8_t *from) {
 #include "cpu/kernels/x86_k_quants.h"
 #include "cpu/kernels/x86_q8.h"
 
+INLINE void arrange_input(Format format, const FormatInfo *info, QuantBlock *x) {
+    (void)info;
+    if (format == FORMAT_NVFP4)
+        arrange_for_nvfp4(x);
+    else if (format == FORMAT_Q6_K)
+        arrange_for_q6_k(x);
+}
+
+#define HAS_ARRANGE_INPUT
+#define RETURN_OWN_STEP(NAME, ...) RETURN_K_STEP(FORMAT_##NAME)
+#include "cpu/kernels/integer_steps.h"
+
 #include "cpu/kernels/all.h"
 
 const Kernels kernels_avx512 = KERNEL_TABLE("avx512", has_avx512);

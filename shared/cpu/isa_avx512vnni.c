@@ -71,6 +71,8 @@ INLINE void widen_e4m3_rows(const E4m3Widener *powers, const uint8_t *rows, int1
 #define HAS_TILE_PAIRS
 #include "cpu/kernels/nvfp4_dots.h"
 
+#include "cpu/kernels/integer_steps.h"
+
 #include "cpu/kernels/all.h"
 
 const Kernels kernels_avx512vnni = KERNEL_TABLE("avx512vnni", has_vnni);

@@ -8,46 +8,60 @@
 #define TARGET __attribute__((target("arch=armv8.2-a+dotprod")))
 #endif
 #include "cpu/kernels/neon.h"
+#include "cpu/kernels/unpack_lanes.h"
+
+typedef struct {
+    BlockRun runs[2];
+} StoredGroup;
+
+#include "cpu/kernels/neon_steps.h"
 
 static bool has_dotprod(void) {
     return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 }
 
-/* A byte above 127 is made signed by taking 128 from it, which the codes' sum gives back. */
-INLINE Ints dot_bytes(Ints start, const Words *w, int count, int largest, const int8_t *codes) {
-    uint32_t flip = largest > INT8_MAX ? 0x80808080 : 0;
-    UNROLL for (int j = 0; j < count; j += 4, codes += 16) {
-        const Words flipped[] = {w[j] ^ flip, w[j + 1] ^ flip, w[j + 2] ^ flip, w[j + 3] ^ flip};
-        start = dot_signed(start, flipped, vld1q_s8(codes));
-        if (flip)
-            start += 128 * vaddlvq_s8(vld1q_s8(codes));
-    }
-    return start;
-}
-
-typedef struct {
-    Words codes[2][4]; /* [half][j]: columns 4j to 4j + 3 */
-    Floats scales[2];
-} Nvfp4Weights;
-
-INLINE void unpack_nvfp4(const Nvfp4Block *block, int lane, Nvfp4Weights *w) {
-    UNROLL for (int half = 0; half < 2; half++) {
-        UNROLL for (size_t j = 0; j < 2; j++) unpack_fp4(
-            load_fp4_half(block, lane, half, j), &w->codes[half][j], &w->codes[half][2 + j]);
-        w->scales[half] = load_fp4_scales(block, lane, half);
+INLINE void store_group(const BlockRun runs[2], bool has_offsets, int span, StoredGroup *out) {
+    EACH(half, 2)
+        EACH(j, RUN_WORDS)
+            out->runs[half].codes[j] = runs[half].codes[j];
+    EACH(part, GROUP_WEIGHTS / span) {
+        out->runs[part].scale = runs[part].scale;
+        if (has_offsets)
+            out->runs[part].offset = runs[part].offset;
     }
 }
 
-INLINE void multiply_nvfp4(const Nvfp4Weights *w, int vectors, const QuantBlock *x, int rows,
-                           float *sums) {
-    UNROLL for (int r = 0; r < rows; r++) {
-        UNROLL for (int v = 0; v < vectors; v++) {
-            Ints low = dot_signed((Ints){0}, w[v].codes[0], vld1q_s8(x[r].codes));
-            Ints high = dot_signed((Ints){0}, w[v].codes[1], vld1q_s8(x[r].codes + 16));
-            Floats both = fused(to_floats(high), w[v].scales[1], to_floats(low) * w[v].scales[0]);
-            float *sum = sums + (r * TILE_ROWS + v * LANES);
-            store(sum, fused(both, splat(x[r].scale), load(sum)));
+/* The sums of half a tile stay in registers. */
+INLINE void multiply_tokens(bool has_offsets, int span, size_t tokens, StoredColumns *stored,
+                            int groups, const QuantBlock *inputs, size_t stride, float *sums) {
+    enum { VECTORS = TILE_VECTORS / 2 };
+    const size_t parts = GROUP_WEIGHTS / span;
+    NO_UNROLL for (size_t first = 0; first < TILE_VECTORS; first += VECTORS) {
+        Floats totals[PANEL_TOKENS][VECTORS];
+        EACH(t, tokens)
+            EACH(v, VECTORS)
+                totals[t][v] = load(sums + t * TILE_ROWS + (first + v) * LANES);
+        const QuantBlock *x = inputs;
+        for (int g = 0; g < groups; g++, x += stride) {
+            EACH(v, VECTORS) {
+                const BlockRun *runs = stored[g][first + v].runs;
+                Ints dots[PANEL_TOKENS][2] = {0};
+                EACH(half, 2) {
+                    KEEP_ORDER();
+                    EACH(t, tokens)
+                        dots[t][half % parts] =
+                            dot_signed(dots[t][half % parts], runs[half].codes,
+                                       vld1q_s8(x[t].codes + half * RUN_WEIGHTS));
+                }
+                KEEP_ORDER();
+                EACH(t, tokens)
+                    totals[t][v] = add_group(totals[t][v], &runs[0], &runs[1], dots[t], has_offsets,
+                                             span, splat_input(x + t));
+            }
         }
+        EACH(t, tokens)
+            EACH(v, VECTORS)
+                store(sums + t * TILE_ROWS + (first + v) * LANES, totals[t][v]);
     }
 }
 

@@ -8,73 +8,111 @@
 #define TARGET __attribute__((target("arch=armv8.2-a+dotprod+i8mm")))
 #endif
 #include "cpu/kernels/neon.h"
+#include "cpu/kernels/unpack_lanes.h"
+
+/* SMMLA multiplies 8 columns of two tokens by those of two rows, into [token][row]. A vector's four
+ * rows are therefore two pairs. A pair's first run has all its codes, with columns 8j to 8j + 7 of
+ * both rows in word j. Scales and offsets are there once for each token. */
+typedef struct {
+    BlockRun pairs[2][2];
+} StoredGroup;
+
+INLINE Ints dot_unsigned(Ints start, const Words w[RUN_WORDS], int8x16_t codes) {
+    start = vusdotq_laneq_s32(start, (uint8x16_t)w[0], codes, 0);
+    start = vusdotq_laneq_s32(start, (uint8x16_t)w[1], codes, 1);
+    start = vusdotq_laneq_s32(start, (uint8x16_t)w[2], codes, 2);
+    return vusdotq_laneq_s32(start, (uint8x16_t)w[3], codes, 3);
+}
+
+#define HAS_USDOT
+#include "cpu/kernels/neon_steps.h"
 
 static bool has_i8mm(void) {
     return getauxval(AT_HWCAP) & HWCAP_ASIMDDP && getauxval(AT_HWCAP2) & HWCAP2_I8MM;
 }
 
-INLINE Ints dot_bytes(Ints start, const Words *w, int count, int largest, const int8_t *codes) {
-    (void)largest;
-    UNROLL for (int j = 0; j < count; j += 4, codes += 16) {
-        int8x16_t sixteen = vld1q_s8(codes);
-        start = vusdotq_laneq_s32(start, (uint8x16_t)w[j], sixteen, 0);
-        start = vusdotq_laneq_s32(start, (uint8x16_t)w[j + 1], sixteen, 1);
-        start = vusdotq_laneq_s32(start, (uint8x16_t)w[j + 2], sixteen, 2);
-        start = vusdotq_laneq_s32(start, (uint8x16_t)w[j + 3], sixteen, 3);
-    }
-    return start;
-}
-
 /* The low 64 bits of a and of b, or the high. */
-INLINE Words join(Words a, Words b, int high) {
-    return (Words)(high ? vzip2q_u64((uint64x2_t)a, (uint64x2_t)b)
-                        : vzip1q_u64((uint64x2_t)a, (uint64x2_t)b));
+INLINE Floats join(Floats a, Floats b, size_t high) {
+    return (Floats)(high ? vzip2q_u64((uint64x2_t)a, (uint64x2_t)b)
+                         : vzip1q_u64((uint64x2_t)a, (uint64x2_t)b));
 }
 
-/* SMMLA multiplies 8 columns of two tokens by those of two rows, into [token][row]. A vector's four
- * rows are therefore two pairs. */
-typedef struct {
-    Words codes[2][2][2]; /* [pair][half][j]: columns 8j to 8j + 7 of each row */
-    Floats scales[2][2];  /* [pair][half]: the rows', twice */
-} Nvfp4Weights;
-
-INLINE void unpack_nvfp4(const Nvfp4Block *block, int lane, Nvfp4Weights *w) {
-    UNROLL for (int half = 0; half < 2; half++) {
-        Words a = load_fp4_half(block, lane, half, 0), b = load_fp4_half(block, lane, half, 1);
-        Words scales = (Words)load_fp4_scales(block, lane, half);
-        UNROLL for (int pair = 0; pair < 2; pair++) {
-            Words *codes = w->codes[pair][half];
-            unpack_fp4(pair ? vzip2q_u32(a, b) : vzip1q_u32(a, b), &codes[0], &codes[1]);
-            w->scales[pair][half] = (Floats)join(scales, scales, pair);
+INLINE void store_group(const BlockRun runs[2], bool has_offsets, int span, StoredGroup *out) {
+    EACH(pair, 2) {
+        BlockRun *to = out->pairs[pair];
+        EACH(j, RUN_WORDS) {
+            const Words *words = runs[j / 2].codes + j % 2 * 2;
+            to->codes[j] = pair ? vzip2q_u32(words[0], words[1]) : vzip1q_u32(words[0], words[1]);
+        }
+        EACH(part, GROUP_WEIGHTS / span) {
+            to[part].scale = join(runs[part].scale, runs[part].scale, pair);
+            if (has_offsets)
+                to[part].offset = join(runs[part].offset, runs[part].offset, pair);
         }
     }
 }
 
-/* `tokens` is [half][j], as a pair's codes are. */
-INLINE Words multiply_pair(const Nvfp4Weights *w, int pair, Words tokens[2][2]) {
-    Ints dots[2] = {0};
-    UNROLL for (int half = 0; half < 2; half++) UNROLL for (int j = 0; j < 2; j++) dots[half] =
-        vmmlaq_s32(dots[half], (int8x16_t)tokens[half][j], (int8x16_t)w->codes[pair][half][j]);
-    return (Words)fused(to_floats(dots[1]), w->scales[pair][1],
-                        to_floats(dots[0]) * w->scales[pair][0]);
+typedef struct {
+    int8x16_t codes[RUN_WORDS];
+    InputLanes lanes;
+} TokenPair;
+
+INLINE TokenPair pair_tokens(const QuantBlock *a, const QuantBlock *b) {
+    TokenPair pair;
+    EACH(j, RUN_WORDS)
+        pair.codes[j] = (int8x16_t)join((Floats)load_words(a->codes + j / 2 * RUN_WEIGHTS),
+                                        (Floats)load_words(b->codes + j / 2 * RUN_WEIGHTS), j % 2);
+    _Static_assert(offsetof(QuantBlock, scale) == BLOCK_COLUMNS + 8, "x is 4 codes, 2 sums, scale");
+    Floats x = (Floats)load_words(a->codes + BLOCK_COLUMNS - 4);
+    Floats y = (Floats)load_words(b->codes + BLOCK_COLUMNS - 4);
+    Floats low = vzip1q_f32(x, y), high = vzip2q_f32(x, y);
+    pair.lanes =
+        (InputLanes){{vzip2q_f32(low, low), vzip1q_f32(high, high)}, vzip2q_f32(high, high)};
+    return pair;
 }
 
-/* A lone token is paired with itself. */
-INLINE void multiply_nvfp4(const Nvfp4Weights *w, int vectors, const QuantBlock *x, int rows,
-                           float *sums) {
-    int step = MIN(rows, 2);
-    UNROLL for (int first = 0; first < rows; first += step) {
-        const int8_t *a = x[first].codes, *b = x[first + step - 1].codes;
-        Words tokens[2][2];
-        UNROLL for (size_t half = 0; half < 2; half++) UNROLL for (int j = 0; j < 2; j++)
-            tokens[half][j] = join(load_words(a + 16 * half), load_words(b + 16 * half), j);
-        UNROLL for (int v = 0; v < vectors; v++) {
-            Words low = multiply_pair(&w[v], 0, tokens), high = multiply_pair(&w[v], 1, tokens);
-            UNROLL for (int r = 0; r < step; r++) {
-                float *sum = sums + ((first + r) * TILE_ROWS + v * LANES);
-                store(sum, fused((Floats)join(low, high, r), splat(x[first + r].scale), load(sum)));
+INLINE Floats add_pair(Floats sum, bool has_offsets, int span, const BlockRun runs[2],
+                       const TokenPair *x) {
+    Ints dots[2] = {0};
+    EACH(j, RUN_WORDS) {
+        Ints *dot = &dots[j / 2 % (GROUP_WEIGHTS / span)];
+        *dot = vmmlaq_s32(*dot, x->codes[j], (int8x16_t)runs->codes[j]);
+    }
+    return add_group(sum, &runs[0], &runs[1], dots, has_offsets, span, x->lanes);
+}
+
+/* The sums of half a tile stay in registers. A lone token is paired with itself. */
+INLINE void multiply_tokens(bool has_offsets, int span, size_t tokens, StoredColumns *stored,
+                            int groups, const QuantBlock *inputs, size_t stride, float *sums) {
+    enum { VECTORS = TILE_VECTORS / 2 };
+    const size_t pairs = CEIL_DIV(tokens, 2);
+    NO_UNROLL for (size_t first = 0; first < TILE_VECTORS;
+                   first += VECTORS, sums += (size_t)VECTORS * LANES) {
+        Floats totals[PANEL_TOKENS / 2][VECTORS][2];
+        EACH(p, pairs)
+            EACH(v, VECTORS)
+                EACH(pair, 2)
+                    totals[p][v][pair] =
+                        join(load(sums + 2 * p * TILE_ROWS + v * LANES),
+                             load(sums + MIN(2 * p + 1, tokens - 1) * TILE_ROWS + v * LANES), pair);
+        const QuantBlock *x = inputs;
+        for (int g = 0; g < groups; g++, x += stride) {
+            TokenPair paired[PANEL_TOKENS / 2];
+            EACH(p, pairs)
+                paired[p] = pair_tokens(x + 2 * p, x + MIN(2 * p + 1, tokens - 1));
+            EACH(v, VECTORS) {
+                EACH(pair, 2) {
+                    KEEP_ORDER();
+                    EACH(p, pairs)
+                        totals[p][v][pair] = add_pair(totals[p][v][pair], has_offsets, span,
+                                                      stored[g][first + v].pairs[pair], &paired[p]);
+                }
             }
         }
+        EACH(t, tokens)
+            EACH(v, VECTORS)
+                store(sums + t * TILE_ROWS + v * LANES,
+                      join(totals[t / 2][v][0], totals[t / 2][v][1], t % 2));
     }
 }
 

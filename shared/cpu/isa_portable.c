@@ -111,6 +111,8 @@ INLINE Ints dot_bytes(Ints start, const Words *w, int count, int largest, const 
 
 #include "cpu/kernels/nvfp4_dots.h"
 
+#include "cpu/kernels/integer_steps.h"
+
 #include "cpu/kernels/all.h"
 
 const Kernels kernels_portable = KERNEL_TABLE("portable", always);

@@ -127,6 +127,8 @@ static void print_row(const char *size, const char *revision, const char *model,
 
 /* The model of that first GGUF shard, or with "" all else in the snapshot. */
 static void print_model(const Tree *tree, const Entry *snapshot, HubName *name, const char *gguf) {
+    const char *commit = commit_of(snapshot);
+    REQUIRE(commit);
     double bytes = 0;
     AUTO(buffer_free) Buffer refs = {0};
     EACH_ENTRY(entry, tree) {
@@ -134,11 +136,11 @@ static void print_model(const Tree *tree, const Entry *snapshot, HubName *name, 
         if (file && S_ISREG(entry->target.st_mode) &&
             (*gguf ? is_shard_of(file, gguf) : !gguf_is_named(file)))
             bytes += (double)entry->target.st_size;
-        const char *ref = ref_to(tree, entry, commit_of(snapshot));
+        const char *ref = ref_to(tree, entry, commit);
         if (ref && hub_is_plain_path(ref))
             buffer_printf(&refs, "%s%s", refs.length ? "," : "", ref);
     }
-    snprintf(name->revision, sizeof name->revision, "%s", commit_of(snapshot));
+    snprintf(name->revision, sizeof name->revision, "%s", commit);
     snprintf(name->tag, sizeof name->tag, "%s", gguf);
     AUTO_FREE char *found = hub_locate(name, &(Error){0});
     print_row(size_text(bytes).text, refs.length ? refs.data : name->revision,

@@ -9,22 +9,14 @@
  *   widen_f16(x)          the finite F16 in each lane's low half
  *   look_up_bytes(x, low, high)   for each byte of x, that byte of a table of 16
  *   look_up_halves(table, x)      table[x] by lane; it may read the next entry too
- *   dot_bytes(start, w, count, largest, codes)
- *                         start + each lane's unsigned bytes in `count` words (4 or 8), times as
- *                         many codes. No byte is above `largest`. Both numbers are constants.
  *
- * and REGISTERS, the number of vector registers. NVFP4's matmul has these of its own, which x86
- * takes from x86_pairs.h or nvfp4_dots.h:
+ * and REGISTERS, the number of vector registers. The integer formats' steps (see MATMUL_STEP) come
+ * from integer_steps.h or neon_steps.h. A set may also define
  *
- *   arrange_for_nvfp4(x)          may reorder a block of activations
- *   unpack_nvfp4(block, lane, w)  LANES rows of a block, into an Nvfp4Weights
- *   multiply_nvfp4(w, vectors, x, rows, sums)
- *                                 sums[row][lane] += w * x[row] / NVFP4_SHRINK; constant counts
- *
- * x86 without VNNI also has its own Q8 (x86_q8.h) and Q4_K to Q6_K (x86_k_quants.h), over
- * shuffle_bytes(x, indices), which is PSHUFB, and AVX2 has x86_small_codes.h. A set that multiplies
- * shorts faster than floats has more: see short_attention.h. One with registers for two tiles at
- * once defines HAS_TILE_PAIRS. */
+ *   HAS_ARRANGE_INPUT     and arrange_input(format, info, x), which prepares a rounded block
+ *   HAS_RUN_LOADS         and load_f16_run and load_e4m3_run, which widen four vectors at once
+ *   HAS_SHORT_ATTENTION   if it multiplies shorts faster than floats: see short_attention.h
+ *   HAS_TILE_PAIRS        if it has registers for two tiles at once */
 #pragma once
 
 #include "cpu/kernels/attention.h"

@@ -4,7 +4,8 @@
 #include "cpu/kernels/rows.h"
 
 enum {
-    PANEL_ROWS = 6, /* a panel of PANEL_ROWS x PANEL_VECTORS sums fills the registers */
+    /* A panel of PANEL_ROWS x PANEL_VECTORS sums fills the registers, with its operands. */
+    PANEL_ROWS = SPLAT_RUN > 1 ? 4 : 6,
     PANEL_VECTORS = REGISTERS / 8,
 };
 
@@ -57,11 +58,19 @@ typedef struct {
     size_t a_stride, c_stride;
 } PieceMatmul;
 
-INLINE Floats load_piece(PieceType type, const void *piece, int at) {
-    if (type == PIECE_F32)
-        return load((const float *)piece + at);
-    return type == PIECE_F16 ? load_f16((const uint16_t *)piece + at)
-                             : load_e4m3((const uint8_t *)piece + at);
+INLINE void load_piece(PieceType type, const void *piece, size_t at, Floats out[PANEL_VECTORS]) {
+#if defined(HAS_RUN_LOADS)
+    if (type == PIECE_F16)
+        load_f16_run((const uint16_t *)piece + at, out);
+    if (type == PIECE_E4M3)
+        load_e4m3_run((const uint8_t *)piece + at, out);
+    if (type != PIECE_F32)
+        return;
+#endif
+    UNROLL for (size_t v = 0; v < PANEL_VECTORS; v++, at += LANES) out[v] =
+        type == PIECE_F32   ? load((const float *)piece + at)
+        : type == PIECE_F16 ? load_f16((const uint16_t *)piece + at)
+                            : load_e4m3((const uint8_t *)piece + at);
 }
 
 /* Part `at` of so many of a piece. Its halves take turns, since two streams come faster than one.
@@ -69,34 +78,53 @@ INLINE Floats load_piece(PieceType type, const void *piece, int at) {
 INLINE void prefetch_piece_part(PieceType type, const void *piece, size_t at, size_t parts) {
     size_t bytes = (size_t)PIECE * PIECE * (type == PIECE_F16 ? 2 : 1), part = bytes / parts;
     const char *from = (const char *)piece + at % 2 * (bytes / 2) + at / 2 * part;
-    for (size_t i = 0; type != PIECE_F32 && i < part; i += 64)
-        __builtin_prefetch(from + i, 0, 2);
+    if (type == PIECE_F32)
+        return;
+    UNROLL for (size_t i = 0; i < part; i += 64) __builtin_prefetch(from + i, 0, 2);
+}
+
+enum { PIECE_VECTORS = PIECE / LANES };
+
+/* Adds the terms of the piece's `run` rows from k on. The first four numbers are constants. */
+INLINE void add_panel_terms(PieceType type, size_t rows, size_t vectors, size_t run,
+                            const PieceMatmul *p, const float *a, size_t k, size_t column,
+                            Floats sums[PANEL_ROWS][PIECE_VECTORS]) {
+    const size_t pass = column / (vectors * LANES), passes = PIECE_VECTORS / vectors;
+    if (run == SPLAT_RUN)
+        prefetch_piece_part(type, p->next, (pass * PIECE + k) / run, passes * PIECE / run);
+    EACH(i, run) {
+        UNROLL for (size_t first = 0; first < vectors; first += PANEL_VECTORS) {
+            Floats b[PANEL_VECTORS];
+            KEEP_ORDER();
+            load_piece(type, p->piece, (k + i) * PIECE + column + first * LANES, b);
+            EACH(r, rows) {
+                const float *factors = a + r * p->a_stride + k;
+                Floats factor = run == SPLAT_RUN ? splat_nth(factors, i) : splat(factors[i]);
+                EACH(v, PANEL_VECTORS)
+                    sums[r][first + v] = fused(factor, b[v], sums[r][first + v]);
+            }
+        }
+    }
 }
 
 /* A panel of few rows is wider, so that it has sums enough to hide the latency of `fused`. */
-INLINE void multiply_panel(PieceType type, int rows, const PieceMatmul *p, int first_row) {
-    enum { MOST_VECTORS = PIECE / LANES };
-    const int vectors = MIN(MOST_VECTORS, PANEL_VECTORS * (rows == 1 ? 4 : rows == 2 ? 2 : 1));
-    const int passes = MOST_VECTORS / vectors;
+INLINE void multiply_panel(PieceType type, size_t rows, const PieceMatmul *p, int first_row) {
+    const size_t vectors = MIN(PIECE_VECTORS, PANEL_VECTORS * (rows == 1 ? 4 : rows == 2 ? 2 : 1));
     const float *a = p->a + first_row * p->a_stride;
     float *c = p->c + first_row * p->c_stride;
-    for (int pass = 0, column = 0; pass < passes; pass++, column += vectors * LANES) {
-        Floats sums[PANEL_ROWS][MOST_VECTORS];
-        UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++) sums[r][v] =
-            load(c + r * p->c_stride + (column + v * LANES));
-        for (int k = p->first; k < p->end; k++) {
-            prefetch_piece_part(type, p->next, pass * PIECE + k, (size_t)passes * PIECE);
-            UNROLL for (int first = 0; first < vectors; first += PANEL_VECTORS) {
-                Floats b[PANEL_VECTORS];
-                UNROLL for (int v = 0; v < PANEL_VECTORS; v++) b[v] =
-                    load_piece(type, p->piece, k * PIECE + column + (first + v) * LANES);
-                UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < PANEL_VECTORS; v++)
-                    sums[r][first + v] =
-                        fused(splat(a[r * p->a_stride + k]), b[v], sums[r][first + v]);
-            }
-        }
-        UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
-            store(c + r * p->c_stride + (column + v * LANES), sums[r][v]);
+    for (size_t column = 0; column < PIECE; column += vectors * LANES) {
+        Floats sums[PANEL_ROWS][PIECE_VECTORS];
+        EACH(r, rows)
+            EACH(v, vectors)
+                sums[r][v] = load(c + r * p->c_stride + column + v * LANES);
+        size_t k = p->first, end = p->end;
+        for (; k + SPLAT_RUN <= end; k += SPLAT_RUN)
+            add_panel_terms(type, rows, vectors, SPLAT_RUN, p, a, k, column, sums);
+        NO_UNROLL for (; SPLAT_RUN > 1 && k < end; k++)
+            add_panel_terms(type, rows, vectors, 1, p, a, k, column, sums);
+        EACH(r, rows)
+            EACH(v, vectors)
+                store(c + r * p->c_stride + column + v * LANES, sums[r][v]);
     }
 }
 
@@ -120,8 +148,12 @@ INLINE void multiply_stored(PieceType type, int rows, PieceMatmul p, SegmentScra
     }
     for (int k = p.first; k < p.end; k++) {
         prefetch_piece_part(type, p.next, k, PIECE);
-        UNROLL for (int i = 0; i < PIECE; i += LANES)
-            store(&scratch->piece[k][i], load_piece(type, p.piece, k * PIECE + i));
+        UNROLL for (size_t i = 0; i < PIECE; i += (size_t)PANEL_VECTORS * LANES) {
+            Floats widened[PANEL_VECTORS];
+            load_piece(type, p.piece, (size_t)k * PIECE + i, widened);
+            EACH(v, PANEL_VECTORS)
+                store(&scratch->piece[k][i + v * LANES], widened[v]);
+        }
     }
     p.piece = scratch->piece;
     multiply_widened(rows, &p);

@@ -4,24 +4,6 @@
 
 #include "cpu/kernels/unpack_lanes.h"
 
-#if !defined(HAS_OWN_Q8)
-typedef QuantBlock Q8Input;
-
-INLINE void multiply_q8(const Q8Block *block, const Q8Input *x, size_t rows, float *sums) {
-    UNROLL for (int lane = 0; lane < TILE_ROWS; lane += LANES) {
-        Words w[8];
-        UNROLL for (int j = 0; j < 8; j++) w[j] = load_words(block->codes[j][lane]);
-        Floats scale = load_f16(&block->scales[lane]);
-        float *sum = sums + lane;
-        for (size_t r = 0; r < rows; r++, sum += TILE_ROWS) {
-            Ints dot = dot_bytes(x[r].offsets[0] + (Ints){0}, w, 4, UINT8_MAX, x[r].codes) +
-                       dot_bytes((Ints){0}, w + 4, 4, UINT8_MAX, x[r].codes + 16);
-            store(sum, fused(to_floats(dot), scale * x[r].scale, load(sum)));
-        }
-    }
-}
-#endif
-
 /* Lane i of the result is the largest lane of x[i], or else their sum. */
 INLINE Floats fold_each(Floats x[LANES], bool takes_largest) {
     EACH(round, __builtin_ctz(LANES)) {
@@ -73,14 +55,9 @@ KERNEL void quantize(const float *x, int blocks, Format format, void *rounded, i
     }
 #endif
     QuantBlock *out = rounded;
-    int bias = format == FORMAT_Q8      ? Q8_BIAS
-               : format == FORMAT_NVFP4 ? NVFP4_BIAS
-                                        : format_info(format)->bias;
-    bool has_halves = format == FORMAT_NVFP4 || format_info(format)->span == RUN_WEIGHTS;
-#if defined(HAS_SMALL_CODES)
     const FormatInfo *info = format_info(format);
-    bool is_small = has_small_codes(info->bias, info->largest, info->span);
-#endif
+    int bias = format == FORMAT_Q8 ? Q8_BIAS : format == FORMAT_NVFP4 ? NVFP4_BIAS : info->bias;
+    bool has_halves = format == FORMAT_NVFP4 || info->span == RUN_WEIGHTS;
     BlockStats stats;
     for (size_t b = 0; b < (size_t)blocks; b++, x += BLOCK_COLUMNS, out += stride) {
         if (b % LANES == 0)
@@ -94,24 +71,11 @@ KERNEL void quantize(const float *x, int blocks, Format format, void *rounded, i
             out->sums[0] = out->scale * (first + second);
             out->sums[1] = out->scale * second;
         }
-        if (format == FORMAT_NVFP4)
-            arrange_for_nvfp4(out);
-#if defined(HAS_K_QUANTS)
-        if (format == FORMAT_Q6_K)
-            arrange_for_q6_k(out);
-#endif
-#if defined(HAS_SMALL_CODES)
-        if (is_small)
-            arrange_for_small_codes(out, bias);
+#if defined(HAS_ARRANGE_INPUT)
+        arrange_input(format, info, out);
 #endif
     }
 }
-
-/* Each format has a function of this form, which adds the products of the next few blocks to
- * sums[rows][TILE_ROWS]. It returns the weights that follow them. */
-#define MATMUL_STEP(name)                                                                          \
-    const uint8_t *name(const uint8_t *restrict weights, int blocks, const void *restrict inputs,  \
-                        int rows, float *restrict sums, Prefetcher *restrict ahead)
 
 /* The streams take a step each by turns, while prefetches advance in all of them. A step is 2 to 4
  * KiB of most formats, and whole blocks of any. A block is not read in order, so prefetches lead by
@@ -149,52 +113,15 @@ INLINE void take_steps(MATMUL_STEP(step), int step_blocks, size_t input_bytes, s
 
 enum { FLOAT_BLOCK = sizeof(float[BLOCK_COLUMNS]), ROW_SCALES = sizeof(float[TILE_ROWS]) };
 
-/* A panel's sums stay in registers over a block: NVFP4_ROWS rows by `vectors` vectors. */
-INLINE void sweep_nvfp4(const Nvfp4Block *block, int blocks, int vectors, const QuantBlock *x,
-                        int rows, float *sums, Prefetcher *ahead) {
-    for (int b = 0; b < blocks; b++, block++, x += rows) {
-        prefetch_ahead(ahead, sizeof *block);
-        UNROLL for (size_t lane = 0; lane < TILE_ROWS; lane += (size_t)vectors * LANES) {
-            Nvfp4Weights w[NVFP4_VECTORS];
-            UNROLL for (int v = 0; v < vectors; v++)
-                unpack_nvfp4(block, (int)lane + v * LANES, &w[v]);
-            size_t r = 0;
-            for (; r + NVFP4_ROWS <= (size_t)rows; r += NVFP4_ROWS)
-                multiply_nvfp4(w, vectors, x + r, NVFP4_ROWS, sums + r * TILE_ROWS + lane);
-            if (rows & 2)
-                multiply_nvfp4(w, vectors, x + r, 2, sums + r * TILE_ROWS + lane);
-            r = rows - 1;
-            if (rows & 1)
-                multiply_nvfp4(w, vectors, x + r, 1, sums + r * TILE_ROWS + lane);
-        }
-    }
-}
+/* Integer formats */
 
-/* For the fewest rows the weights stay in registers too, one vector of them at a time. */
-INLINE MATMUL_STEP(step_nvfp4) {
-    const Nvfp4Block *block = (const Nvfp4Block *)weights;
-    if (rows == 1)
-        sweep_nvfp4(block, blocks, 1, inputs, 1, sums, ahead);
-    else if (rows == 2)
-        sweep_nvfp4(block, blocks, 1, inputs, 2, sums, ahead);
-    else
-        sweep_nvfp4(block, blocks, NVFP4_VECTORS, inputs, rows, sums, ahead);
-    return (const uint8_t *)(block + blocks);
-}
+#define DEFINE_BLOCK_MATMUL(NAME, name, ...) DEFINE_MATMUL(name, 8, sizeof(QuantBlock), 0)
 
 DEFINE_MATMUL(nvfp4, 8, sizeof(QuantBlock), ROW_SCALES)
-
-INLINE MATMUL_STEP(step_q8) {
-    const Q8Block *block = (const Q8Block *)weights;
-    const Q8Input *x = inputs;
-    for (int b = 0; b < blocks; b++, block++, x += rows) {
-        prefetch_ahead(ahead, sizeof *block);
-        multiply_q8(block, x, rows, sums);
-    }
-    return (const uint8_t *)block;
-}
-
 DEFINE_MATMUL(q8, 4, sizeof(Q8Input), 0)
+BLOCK_FORMATS(DEFINE_BLOCK_MATMUL)
+
+/* Float formats */
 
 INLINE Floats load_weights(Format format, const void *block, int at) {
     if (format == FORMAT_F32)
@@ -227,10 +154,10 @@ INLINE const uint8_t *step_floats(Format format, const uint8_t *block, int block
                 const float *row = x + column;
                 float *sum = sums + lane;
                 for (int r = 0; r < rows; r++, row += BLOCK_COLUMNS, sum += TILE_ROWS) {
-                    Floats even = w[0] * row[0], odd = w[1] * row[1];
+                    Floats even = w[0] * splat_nth(row, 0), odd = w[1] * splat_nth(row, 1);
                     UNROLL for (int j = 2; j < HELD; j += 2) {
-                        even = fused(w[j], splat(row[j]), even);
-                        odd = fused(w[j + 1], splat(row[j + 1]), odd);
+                        even = fused(w[j], splat_nth(row, j), even);
+                        odd = fused(w[j + 1], splat_nth(row, j + 1), odd);
                     }
                     store(sum, scale_bytes ? fused(even + odd, scale, load(sum))
                                            : load(sum) + (even + odd));
@@ -252,90 +179,6 @@ DEFINE_FLOAT_MATMUL(F16, f16, 2, 0)
 DEFINE_FLOAT_MATMUL(BF16, bf16, 2, 0)
 DEFINE_FLOAT_MATMUL(FP8, fp8, 4, ROW_SCALES)
 DEFINE_FLOAT_MATMUL(FP8_BLOCK, fp8_block, FP8_BLOCK / BLOCK_COLUMNS, 0)
-
-/* The block formats. A group of columns stays in registers while every row passes over it. */
-
-/* sum + a group's products, given the integer ones of each span. */
-INLINE Floats add_group(Floats sum, const BlockRun *low, const BlockRun *high, const Ints *dots,
-                        int bias, int span, const QuantBlock *x) {
-    if (!bias)
-        sum = fused(low->offset, splat(x->sums[0]), sum);
-    if (span == GROUP_WEIGHTS)
-        return fused(to_floats(dots[0]), low->scale * x->scale, sum);
-    if (!bias)
-        sum = fused(high->offset - low->offset, splat(x->sums[1]), sum);
-    Floats both = fused(to_floats(dots[1]), high->scale, to_floats(dots[0]) * low->scale);
-    return fused(both, splat(x->scale), sum);
-}
-
-INLINE void multiply_group(const BlockRun *low, const BlockRun *high, int bias, int largest,
-                           int span, const QuantBlock *x, int rows, float *sums) {
-    const Words w[] = {low->codes[0],  low->codes[1],  low->codes[2],  low->codes[3],
-                       high->codes[0], high->codes[1], high->codes[2], high->codes[3]};
-    for (int r = 0; r < rows; r++, x++, sums += TILE_ROWS) {
-        Ints dots[2];
-        EACH(part, GROUP_WEIGHTS / span)
-            dots[part] = dot_bytes((bias ? x->offsets[part] : 0) + (Ints){0}, w + part * RUN_WORDS,
-                                   span / 4, largest, x->codes + part * RUN_WEIGHTS);
-        store(sums, add_group(load(sums), low, high, dots, bias, span, x));
-    }
-}
-
-/* Most files are made of Q4_K, Q5_K and Q6_K. Their loops over a block's groups are unrolled, which
- * makes every shift a constant. For all formats that would take too long to compile, and so it
- * would for the portable set, whose time goes to its products. */
-#define IS_TUNED(format)                                                                           \
-    ((LANES > 4 || REGISTERS > 16) && (format) >= FORMAT_Q4_K && (format) <= FORMAT_Q6_K)
-
-#if defined(HAS_K_QUANTS)
-#define RETURN_TUNED_STEP(format)                                                                  \
-    if (IS_TUNED(format))                                                                          \
-    return step_k(format, weights, blocks, inputs, rows, sums, ahead)
-#else
-#define RETURN_TUNED_STEP(format)
-#endif
-
-#if defined(HAS_SMALL_CODES)
-#define RETURN_SMALL_STEP(NAME, name, groups, bytes, ...)                                          \
-    if (has_small_codes(__VA_ARGS__) && rows >= SMALL_ROWS)                                        \
-    return step_small(unpack_##name, FORMAT_##NAME, groups, bytes, weights, blocks, inputs, rows,  \
-                      sums, ahead)
-#else
-#define RETURN_SMALL_STEP(...)
-#endif
-
-#define DEFINE_BLOCK_MATMUL(NAME, name, type, block_weights, bytes, lead, bias, largest, span)     \
-    INLINE MATMUL_STEP(step_##name) {                                                              \
-        RETURN_TUNED_STEP(FORMAT_##NAME);                                                          \
-        RETURN_SMALL_STEP(NAME, name, (block_weights) / GROUP_WEIGHTS, bytes, bias, largest,       \
-                          span);                                                                   \
-        enum { GROUPS = (block_weights) / GROUP_WEIGHTS, BYTES = TILE_ROWS * (bytes) };            \
-        enum { UNROLLED = IS_TUNED(FORMAT_##NAME) ? GROUPS : 1 };                                  \
-        const uint16_t *codebook = format_codebook(FORMAT_##NAME).entries;                         \
-        const QuantBlock *x = inputs;                                                              \
-        for (; blocks > 0; blocks -= GROUPS, weights += BYTES, x += (size_t)GROUPS * rows) {       \
-            if (GROUPS <= 2)                                                                       \
-                prefetch_ahead(ahead, BYTES);                                                      \
-            NO_UNROLL for (int lane = 0; lane < TILE_ROWS; lane += LANES) {                        \
-                BlockView view = view_lanes(weights, bytes, lane, codebook);                       \
-                NO_UNROLL for (int first = 0; first < GROUPS; first += UNROLLED) {                 \
-                    UNROLL for (int i = 0; i < UNROLLED; i++) {                                    \
-                        if (GROUPS > 2)                                                            \
-                            prefetch_ahead(ahead, BYTES / GROUPS / (TILE_ROWS / LANES));           \
-                        BlockRun low, high;                                                        \
-                        unpack_##name(view, first + i, 0, &low);                                   \
-                        unpack_##name(view, first + i, 1, &high);                                  \
-                        multiply_group(&low, &high, bias, largest, span,                           \
-                                       x + (size_t)(first + i) * rows, rows, sums + lane);         \
-                    }                                                                              \
-                }                                                                                  \
-            }                                                                                      \
-        }                                                                                          \
-        return weights;                                                                            \
-    }                                                                                              \
-    DEFINE_MATMUL(name, 8, sizeof(QuantBlock), 0)
-
-BLOCK_FORMATS(DEFINE_BLOCK_MATMUL)
 
 /* Any format */
 

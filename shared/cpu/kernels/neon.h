@@ -58,37 +58,28 @@ INLINE Words look_up_halves(const uint16_t *table, Words x) {
     return (Words){table[x[0]], table[x[1]], table[x[2]], table[x[3]]};
 }
 
-/* start + the signed bytes of four words, times 16 codes. */
-INLINE Ints dot_signed(Ints start, const Words *w, int8x16_t codes) {
+#define HAS_RUN_LOADS
+
+INLINE void widen_eight(uint16x8_t x, Floats out[2]) {
+    out[0] = widen_halves(vget_low_u16(x));
+    out[1] = vcvt_high_f32_f16(vreinterpretq_f16_u16(x));
+}
+
+INLINE void load_f16_run(const uint16_t *from, Floats out[4]) {
+    widen_eight(vld1q_u16(from), out);
+    widen_eight(vld1q_u16(from + 8), out + 2);
+}
+
+INLINE void load_e4m3_run(const uint8_t *from, Floats out[4]) {
+    int8x16_t codes = (int8x16_t)vld1q_u8(from);
+    widen_eight((uint16x8_t)vshll_n_s8(vget_low_s8(codes), 7) & E4M3_IN_F16, out);
+    widen_eight((uint16x8_t)vshll_high_n_s8(codes, 7) & E4M3_IN_F16, out + 2);
+}
+
+/* start + the signed bytes of a run's words, times its 16 codes. */
+INLINE Ints dot_signed(Ints start, const Words w[4], int8x16_t codes) {
     start = vdotq_laneq_s32(start, (int8x16_t)w[0], codes, 0);
     start = vdotq_laneq_s32(start, (int8x16_t)w[1], codes, 1);
     start = vdotq_laneq_s32(start, (int8x16_t)w[2], codes, 2);
     return vdotq_laneq_s32(start, (int8x16_t)w[3], codes, 3);
-}
-
-/* NVFP4. Both operands may be signed here, so its weights need no bias. */
-
-#define NVFP4_SHRINK ((float)E4M3_SHRINK)
-
-INLINE void arrange_for_nvfp4(QuantBlock *x) {
-    (void)x;
-}
-
-/* A lane's bytes for one half of the block: columns 4j to 4j + 3 in their low nibbles, and the
- * columns 8 further on in the high. */
-INLINE Words load_fp4_half(const Nvfp4Block *block, int lane, int half, size_t j) {
-    uint16x8_t a = (uint16x8_t)load_words(block->codes[2 * j][lane]);
-    uint16x8_t b = (uint16x8_t)load_words(block->codes[2 * j + 1][lane]);
-    return (Words)(half ? vtrn2q_u16(a, b) : vtrn1q_u16(a, b));
-}
-
-INLINE void unpack_fp4(Words packed, Words *low, Words *high) {
-    const uint8x16_t doubled = (uint8x16_t){FP4_BYTES} - NVFP4_BIAS;
-    *low = (Words)vqtbl1q_u8(doubled, (uint8x16_t)packed & 15);
-    *high = (Words)vqtbl1q_u8(doubled, (uint8x16_t)packed >> 4);
-}
-
-INLINE Floats load_fp4_scales(const Nvfp4Block *block, int lane, int half) {
-    uint16x8_t both = vshll_n_u8(vld1_u8(block->scales[lane]), 7);
-    return widen_halves(vget_low_u16(half ? vuzp2q_u16(both, both) : vuzp1q_u16(both, both)));
 }

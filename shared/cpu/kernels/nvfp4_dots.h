@@ -10,10 +10,6 @@ typedef struct {
     Floats scales[2];
 } Nvfp4Weights;
 
-INLINE void arrange_for_nvfp4(QuantBlock *x) {
-    (void)x;
-}
-
 INLINE void unpack_nvfp4(const Nvfp4Block *block, int lane, Nvfp4Weights *w) {
     UNROLL for (size_t j = 0; j < 2; j++) {
         Words a = load_words(block->codes[2 * j][lane]);

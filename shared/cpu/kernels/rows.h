@@ -191,7 +191,7 @@ INLINE Floats sum_chains(BandSums sums, size_t v) {
 INLINE void update_band(const DeltaToken *token, bool has_next, size_t column,
                         const StateStrip *from, StateStrip *to, const StateStrip *coming,
                         BandSums recalled) {
-    const float *q = token->q, *k = token->k, *next_k = has_next ? token[1].k : NULL;
+    const float *q = token->q, *k = token->k, *next_k = has_next ? token[1].k : k;
     Floats decay = splat(token->decay), update[BAND_VECTORS];
     BandSums read = {0};
     EACH(v, BAND_VECTORS)
@@ -203,16 +203,21 @@ INLINE void update_band(const DeltaToken *token, bool has_next, size_t column,
     NO_UNROLL for (size_t first = 0; first < DELTA_DIM; first += CHAINS) {
         EACH(c, CHAINS) {
             size_t key = first + c;
-            Floats k_value = splat(k[key]), q_value = splat(q[key]);
+            Floats k_value = splat(k[key]), q_value = splat(q[key]),
+                   next_value = splat(next_k[key]);
+            Floats cells[BAND_VECTORS];
             EACH(v, BAND_VECTORS) {
                 size_t at = column + v * LANES;
                 if (!has_next && v * LANES % LINE_FLOATS == 0)
                     __builtin_prefetch(&coming->cells[key][at], 0, 2);
-                Floats cell = fused(k_value, update[v], decay * load(&from->cells[key][at]));
-                store(&to->cells[key][at], cell);
-                read[c][v] = fused(q_value, cell, read[c][v]);
+                cells[v] = fused(k_value, update[v], decay * load(&from->cells[key][at]));
+                read[c][v] = fused(q_value, cells[v], read[c][v]);
                 if (has_next)
-                    recalled[c][v] = fused(splat(next_k[key]), cell, recalled[c][v]);
+                    recalled[c][v] = fused(next_value, cells[v], recalled[c][v]);
+                if (v % 2) { /* in pairs, for Arm's LDP and STP */
+                    store(&to->cells[key][at - LANES], cells[v - 1]);
+                    store(&to->cells[key][at], cells[v]);
+                }
             }
         }
     }

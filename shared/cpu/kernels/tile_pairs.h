@@ -24,11 +24,11 @@ INLINE void multiply_pair_rows(BlockRun runs[2][2], int bias, int span, const Qu
         }
     }
     EACH(r, rows) {
-        const QuantBlock input = x[r];
+        const InputLanes input = splat_input(x + r);
         EACH(t, 2) {
             float *sum = sums[t][first + r];
             store(sum,
-                  add_group(load(sum), &runs[t][0], &runs[t][1], dots[r][t], bias, span, &input));
+                  add_group(load(sum), &runs[t][0], &runs[t][1], dots[r][t], !bias, span, input));
         }
     }
 }

@@ -42,3 +42,25 @@ INLINE BlockView view_lanes(const uint8_t *block, size_t bytes, size_t lane,
     }
     return view;
 }
+
+/* What a group's products need of a QuantBlock, in each lane. */
+typedef struct {
+    Floats sums[2], scale;
+} InputLanes;
+
+INLINE InputLanes splat_input(const QuantBlock *x) {
+    return (InputLanes){{splat(x->sums[0]), splat(x->sums[1])}, splat(x->scale)};
+}
+
+/* sum + a group's products, given the integer ones of each span. */
+INLINE Floats add_group(Floats sum, const BlockRun *low, const BlockRun *high, const Ints *dots,
+                        bool has_offsets, int span, InputLanes x) {
+    if (has_offsets)
+        sum = fused(low->offset, x.sums[0], sum);
+    if (span == GROUP_WEIGHTS)
+        return fused(to_floats(dots[0]), low->scale * x.scale, sum);
+    if (has_offsets)
+        sum = fused(high->offset - low->offset, x.sums[1], sum);
+    Floats both = fused(to_floats(dots[1]), high->scale, to_floats(dots[0]) * low->scale);
+    return fused(both, x.scale, sum);
+}

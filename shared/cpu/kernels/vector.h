@@ -22,24 +22,41 @@ typedef int16_t Shorts __attribute__((vector_size(4 * LANES))); /* two a lane */
 typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 
+/* Not by memcpy: GCC would take each store to change any pointer, and on Arm go through the stack.
+ */
+typedef Floats UnalignedFloats __attribute__((aligned(sizeof(float))));
+typedef Words UnalignedWords __attribute__((aligned(1), may_alias));
+
 INLINE Floats load(const float *from) {
-    Floats x;
-    memcpy(&x, from, sizeof x);
-    return x;
+    return *(const UnalignedFloats *)from;
 }
 
 INLINE Words load_words(const void *from) {
-    Words x;
-    memcpy(&x, from, sizeof x);
-    return x;
+    return *(const UnalignedWords *)from;
 }
 
 INLINE void store(float *to, Floats x) {
-    memcpy(to, &x, sizeof x);
+    *(UnalignedFloats *)to = x;
 }
 
 INLINE Floats splat(float value) {
     return value - (Floats){0};
+}
+
+/* NEON multiplies by any lane of a vector, so one load serves so many splats. */
+#if defined(__aarch64__)
+enum { SPLAT_RUN = LANES };
+/* No instruction moves past this. In unrolled code, GCC for Arm would start every load at once, and
+ * spill. */
+#define KEEP_ORDER() __asm__ volatile("")
+#else
+enum { SPLAT_RUN = 1 };
+#define KEEP_ORDER() (void)0
+#endif
+
+/* splat(from[i]), for a constant i. It may read the rest of that run. */
+INLINE Floats splat_nth(const float *from, size_t i) {
+    return splat(SPLAT_RUN > 1 ? load(from + i / LANES * LANES)[i % LANES] : from[i]);
 }
 
 /* Four bytes of codes, in every lane. */
@@ -127,7 +144,13 @@ INLINE void prefetch_ahead(Prefetcher *ahead, size_t bytes) {
     UNROLL for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch(from + at);
 }
 
-/* The most that NVFP4's matmul works on at once. */
+/* Each format has a function of this form, which adds the products of the next few blocks to
+ * sums[rows][TILE_ROWS]. It returns the weights that follow them. */
+#define MATMUL_STEP(name)                                                                          \
+    const uint8_t *name(const uint8_t *restrict weights, int blocks, const void *restrict inputs,  \
+                        int rows, float *restrict sums, Prefetcher *restrict ahead)
+
+/* The most that multiply_nvfp4() works on at once. */
 enum { NVFP4_ROWS = 4, NVFP4_VECTORS = MIN(2, TILE_ROWS / LANES) };
 
 /* An E2M1 code's value, doubled and biased. */

@@ -9,7 +9,9 @@
 #include "cpu/kernels/unpack_lanes.h"
 #include "cpu/kernels/x86_pairs.h"
 
-#define HAS_K_QUANTS
+#define RETURN_K_STEP(format)                                                                      \
+    if (IS_TUNED(format))                                                                          \
+    return step_k(format, weights, blocks, inputs, rows, sums, ahead)
 
 enum {
     K_GROUPS = 8,

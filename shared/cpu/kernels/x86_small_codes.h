@@ -6,7 +6,10 @@
 #include "cpu/kernels/unpack_lanes.h"
 #include "cpu/kernels/x86_pairs.h"
 
-#define HAS_SMALL_CODES
+#define RETURN_SMALL_STEP(NAME, name, groups, bytes, ...)                                          \
+    if (has_small_codes(__VA_ARGS__) && rows >= SMALL_ROWS)                                        \
+    return step_small(unpack_##name, FORMAT_##NAME, groups, bytes, weights, blocks, inputs, rows,  \
+                      sums, ahead)
 
 enum { SMALL_ROWS = 4, SMALL_VECTORS = TILE_ROWS / LANES }; /* in a panel */
 
