@@ -17,7 +17,7 @@ cross_make = $(MAKE) BUILD=$(1) CC='aarch64-linux-gnu-gcc$(2) --sysroot=$(SYSROO
 	CXX=aarch64-linux-gnu-g++$(2) AR=aarch64-linux-gnu-ar
 
 # $(call cross_programs,FOLDER)
-cross_programs = $(addprefix $(1)/,$(BUNDLED_NAMES) tests/make-model)
+cross_programs = $(addprefix $(1)/,$(BUNDLED_NAMES) tests/make-model tests/unit-cpu-kernels)
 
 sysroot: $(SYSROOT)/unpacked
 

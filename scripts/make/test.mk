@@ -19,6 +19,11 @@ $(BUILD)/tests/unit-$(1): $(call objects_of,$(wildcard tests/unit/*.c tests/unit
 endef
 $(foreach area,$(UNIT_AREAS),$(eval $(call unit_test,$(area))))
 
+# The part that is also run for aarch64.
+$(BUILD)/tests/unit-cpu-kernels: $(call objects_of,tests/unit/main.c tests/unit/shared/test_cpu_kernels.c) \
+		$(BUILD)/obj/tests/support.a $(SHARED)
+	$(link) $(shell $(PKG_CONFIG) --libs check)
+
 $(BUILD)/obj/tests/support.a: $(call objects_of,$(call sources_in,tests/support))
 
 # tests/drivers/NAME.c gives the Python tests a command line into code that has no route of its own.

@@ -58,6 +58,10 @@ typedef struct {
     size_t a_stride, c_stride;
 } PieceMatmul;
 
+INLINE size_t entry_bytes(PieceType type) {
+    return type == PIECE_F32 ? 4 : type == PIECE_F16 ? 2 : 1;
+}
+
 INLINE void load_piece(PieceType type, const void *piece, size_t at, Floats out[PANEL_VECTORS]) {
 #if defined(HAS_RUN_LOADS)
     if (type == PIECE_F16)
@@ -76,10 +80,11 @@ INLINE void load_piece(PieceType type, const void *piece, size_t at, Floats out[
 /* Part `at` of so many of a piece. Its halves take turns, since two streams come faster than one.
  */
 INLINE void prefetch_piece_part(PieceType type, const void *piece, size_t at, size_t parts) {
-    size_t bytes = (size_t)PIECE * PIECE * (type == PIECE_F16 ? 2 : 1), part = bytes / parts;
+    size_t bytes = (size_t)PIECE * PIECE * entry_bytes(type), part = bytes / parts;
     const char *from = (const char *)piece + at % 2 * (bytes / 2) + at / 2 * part;
     if (type == PIECE_F32)
         return;
+    READ_AGAIN(from);
     UNROLL for (size_t i = 0; i < part; i += 64) __builtin_prefetch(from + i, 0, 2);
 }
 
@@ -92,11 +97,13 @@ INLINE void add_panel_terms(PieceType type, size_t rows, size_t vectors, size_t 
     const size_t pass = column / (vectors * LANES), passes = PIECE_VECTORS / vectors;
     if (run == SPLAT_RUN)
         prefetch_piece_part(type, p->next, (pass * PIECE + k) / run, passes * PIECE / run);
+    const char *piece = (const char *)p->piece + (k * PIECE + column) * entry_bytes(type);
+    READ_AGAIN(piece);
     EACH(i, run) {
         UNROLL for (size_t first = 0; first < vectors; first += PANEL_VECTORS) {
             Floats b[PANEL_VECTORS];
             KEEP_ORDER();
-            load_piece(type, p->piece, (k + i) * PIECE + column + first * LANES, b);
+            load_piece(type, piece, i * PIECE + first * LANES, b);
             EACH(r, rows) {
                 const float *factors = a + r * p->a_stride + k;
                 Floats factor = run == SPLAT_RUN ? splat_nth(factors, i) : splat(factors[i]);

@@ -15,6 +15,10 @@
 /* For x86: x is in a register here. It is not loaded again, and a sum is not regrouped. */
 #define IN_REGISTER(x) __asm__ volatile("" : "+v"(x))
 
+/* What follows loads from here afresh, at constant offsets. GCC would rather keep, and then spill,
+ * what it has read, or compute each address apart. */
+#define READ_AGAIN(pointer) __asm__ volatile("" : "+r"(pointer))
+
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES))); /* also four bytes a lane */

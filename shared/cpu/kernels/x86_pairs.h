@@ -4,9 +4,6 @@
 
 #include "cpu/kernels/vector.h"
 
-/* What follows loads from here afresh. GCC would rather keep, and then spill, what it has read. */
-#define READ_AGAIN(pointer) __asm__ volatile("" : "+r"(pointer))
-
 INLINE Ints sum_pairs(const Words *w, int count, int largest, const int8_t *codes, int16_t factor) {
     Ints total = {0};
     Shorts sum = {0};
