@@ -18,6 +18,12 @@ static const double SPIN_MS = 0.2;
 
 static atomic_uint jobs_done;
 
+/* How far a thread has prefetched in each of its runs of the expected memory. */
+typedef struct {
+    const char *data;
+    size_t done;
+} Lookahead;
+
 struct Threads {
     /* The job. It changes only while no task is unfinished, so whoever holds a task may read it. */
     Task *task;
@@ -30,6 +36,10 @@ struct Threads {
     atomic_bool stopping;
     alignas(64) atomic_int unclaimed;
     alignas(64) atomic_int unfinished;
+    /* A torn pair does no harm, since a prefetch never faults. */
+    alignas(64) const char *_Atomic expected;
+    atomic_size_t expected_bytes;
+    alignas(64) Lookahead callers;
 };
 
 #if defined(__x86_64__)
@@ -59,6 +69,31 @@ static void run_tasks(Threads *threads, int thread) {
     }
 }
 
+void threads_expect(Threads *threads, const void *data, size_t bytes) {
+    atomic_store_explicit(&threads->expected, data, memory_order_relaxed);
+    atomic_store_explicit(&threads->expected_bytes, bytes, memory_order_relaxed);
+}
+
+/* Prefetches a little more, unless the thread has had its fill. Its runs are spread over the whole,
+ * so that every task gains alike. */
+static bool look_ahead(Threads *threads, int thread, Lookahead *own) {
+    enum { RUNS = 4, MOST_RUN_BYTES = 64 << 10, STEP_BYTES = 256 };
+    const char *data = atomic_load_explicit(&threads->expected, memory_order_relaxed);
+    if (!data)
+        return false;
+    size_t bytes = atomic_load_explicit(&threads->expected_bytes, memory_order_relaxed);
+    size_t count = threads->count, run_bytes = bytes / RUNS / count;
+    if (own->data != data)
+        *own = (Lookahead){data, 0};
+    if (own->done + STEP_BYTES > MIN(run_bytes, MOST_RUN_BYTES))
+        return false;
+    for (size_t run = thread; run < RUNS * count; run += count)
+        for (size_t at = 0; at < STEP_BYTES; at += 64)
+            __builtin_prefetch(data + run * run_bytes + own->done + at, 0, 2);
+    own->done += STEP_BYTES;
+    return true;
+}
+
 static bool has_news(Threads *threads) {
     return atomic_load(&threads->unclaimed) > 0 || atomic_load(&threads->stopping);
 }
@@ -85,8 +120,11 @@ static void *work(void *argument) {
     Threads *threads = argument;
     int thread = atomic_fetch_add(&threads->started, 1) + 1;
     set_float_mode(get_float_mode() | FLUSH_SUBNORMALS);
+    Lookahead own = {0};
     while (!atomic_load(&threads->stopping)) {
         run_tasks(threads, thread);
+        while (!has_news(threads) && look_ahead(threads, thread, &own))
+            continue;
         wait_for_news(threads);
     }
     return NULL;
@@ -144,7 +182,8 @@ void threads_run(Threads *threads, int task_count, Task *task, void *context) {
         wake_sleepers(threads);
         run_tasks(threads, 0);
         for (unsigned spins = 1; atomic_load(&threads->unfinished) > 0; spins++) {
-            relax();
+            if (!look_ahead(threads, 0, &threads->callers))
+                relax();
             if (spins % 1024 == 0)
                 sched_yield();
         }

@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 #include <stdbool.h>
+#include <stddef.h>
 
 /* One thread, outside any pool. It blocks every signal but those of its own faults, so the others
  * go to the main thread. */
@@ -20,6 +21,10 @@ int threads_count(const Threads *threads);
 
 /* Returns when all tasks are done. One caller at a time. */
 void threads_run(Threads *threads, int task_count, Task *task, void *context);
+
+/* Names the memory that a later job will read, or NULL. Until the next call, a thread that waits
+ * prefetches some of it. */
+void threads_expect(Threads *threads, const void *data, size_t bytes);
 
 /* By all the process's pools: the sign of progress within a long pass. It wraps. */
 unsigned threads_jobs_done(void);

@@ -6,7 +6,10 @@
 #include "base/memory.h"
 #include "cpu/internal.h"
 
-enum { ROW_TASK_FLOATS = 16384 }; /* less work than this isn't worth waking a thread for */
+enum {
+    ROW_TASK_FLOATS = 2048, /* less work than this isn't worth handing to a thread */
+    ROW_TASKS_PER_THREAD = 16,
+};
 
 static const Kernels *const kernel_sets[] = {
 #if defined(__x86_64__)
@@ -51,7 +54,9 @@ static void run_rows(void *context, int task, int thread) {
 }
 
 void cpu_for_rows(Cpu *cpu, int rows, size_t floats_per_row, RowTask *task, void *context) {
-    RowJob job = {task, context, rows, (int)CEIL_DIV(ROW_TASK_FLOATS, floats_per_row)};
+    int least = (int)CEIL_DIV(ROW_TASK_FLOATS, floats_per_row);
+    RowJob job = {task, context, rows,
+                  MAX(least, rows / (ROW_TASKS_PER_THREAD * threads_count(cpu->threads)))};
     threads_run(cpu->threads, CEIL_DIV(rows, job.rows_per_task), run_rows, &job);
 }
 
@@ -123,9 +128,17 @@ static void cpu_top_k(Cpu *cpu, const TopKOp *op) {
         cpu_##name((Cpu *)self, &op->name);                                                        \
         break;
 
+static Matrix first_matrix(const Op *op, const Op *end) {
+    while (op < end && op->kind != OP_LINEAR)
+        op++;
+    return op < end ? op->linear.matrix : (Matrix){0};
+}
+
 static void run(Backend *self, const OpList *list, int first, int end) {
     for (int i = first; i < end; i++) {
         const Op *op = &list->ops[i];
+        if (op->kind == OP_LINEAR)
+            ((Cpu *)self)->next_matrix = first_matrix(op + 1, list->ops + end);
         switch (op->kind) {
             KERNEL_OPERATIONS(RUN)
         default:

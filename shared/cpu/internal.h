@@ -21,6 +21,7 @@ typedef struct {
     Threads *threads;
     CpuScratch rows, tasks, partials;
     CpuScratch *private; /* one for each thread */
+    Matrix next_matrix;  /* of the matmul after this one; it may be empty */
 } Cpu;
 
 typedef void RowTask(void *context, int row, int thread);

@@ -167,7 +167,7 @@ void cpu_multiply(const Kernels *kernels, const LinearOp *op, const void *group,
 
 enum {
     TASKS_PER_THREAD = 8,
-    LEAST_TASK_WORK = 256 << 10, /* shorter streams never reach the memory's speed */
+    LEAST_TASK_WORK = 2 << 20, /* a task's streams take long to reach the memory's speed */
     MOST_TASK_BYTES = 2 << 20,
     CACHED_BYTES = 256 << 10, /* weights that stay in L2 while the groups of rows pass */
 };
@@ -214,6 +214,9 @@ static void multiply_rows(Cpu *cpu, const LinearOp *op) {
     int balanced = cpu_task_count(cpu, matmul_work(bytes, op->rows));
     int least = ROUND_UP(cpu_least_parts(bytes, op->rows), threads_count(cpu->threads));
     job.tasks = MIN(MAX(balanced, least), job.pairs);
+    const Matrix *next = &cpu->next_matrix;
+    threads_expect(cpu->threads, next->data,
+                   cpu_matrix_bytes(next->format, next->rows, next->columns));
     threads_run(cpu->threads, job.tasks, multiply_part, &job);
 }
 
