@@ -1,4 +1,4 @@
-"""Races Coppice against other servers, one at a time. See docs/reference/measuring.md."""
+"""Races Coppice against other servers, by turns. See docs/reference/measuring.md."""
 
 import argparse
 import os
@@ -52,7 +52,7 @@ def read_arguments() -> argparse.Namespace:
     add("--turns", type=positive, default=4, metavar="N", help="of each")
     add("--max-tokens", type=positive, default=128, metavar="N", help="in a reply of the replay")
     add("--depth", type=natural, default=8192, metavar="N", help="of the deep runs; 0 for none")
-    add("--repeats", type=positive, default=3, metavar="N", help="of each start and each pass")
+    add("--repeats", type=positive, default=3, metavar="N", help="the laps of each event")
     add("--threads", type=positive, default=len(os.sched_getaffinity(0)), metavar="N")
     add("--json", type=Path, metavar="FILE", help="also writes every run's figures there")
     arguments = parser.parse_args()

@@ -10,7 +10,7 @@ from servers import RaceError
 COPPICE = "Coppice"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Contender:
     """A server's program, and its table in peers.toml."""
 

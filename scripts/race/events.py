@@ -60,29 +60,32 @@ def first_token(server: Server) -> float:
     return 1000 * (time.monotonic() - server.began)
 
 
-def speed(server: Server, depth: int, repeats: int) -> Figures:
-    """Medians over prompts that share `depth` cached tokens, by the server's own clock. A greater
-    depth goes on from the tokens of a lesser one."""
-    past = random.Random(0).choices(ORDINARY_IDS, k=depth)
-    if past:
-        complete(server, past, 1)
-    generator = random.Random(depth + 1)
-    prefill, decode = [], []
-    for first in ORDINARY_IDS[:repeats]:
-        prompt = [*past, first, *generator.choices(ORDINARY_IDS, k=PROMPT_TOKENS - 1)]
-        timings = complete(server, prompt, REPLY_TOKENS + 1)  # the first comes of the prefill
-        if not PROMPT_TOKENS - 8 <= timings["prompt_n"] <= 3 * PROMPT_TOKENS:  # from a snapshot
-            raise RaceError(f"{timings['prompt_n']} tokens were prefilled, not {PROMPT_TOKENS}")
-        prefill.append(1000 * timings["prompt_n"] / timings["prompt_ms"])
-        if timings["predicted_n"] > 1:  # a peer may ignore only one of the stop tokens
-            decode.append(1000 * (timings["predicted_n"] - 1) / timings["predicted_ms"])
-    if not decode:
-        raise RaceError("no reply had more than one token, so there is no decode to time")
-    return {"prefill_per_s": statistics.median(prefill), "decode_per_s": statistics.median(decode)}
+def past_of(depth: int) -> list[int]:
+    """A greater depth goes on from the tokens of a lesser one."""
+    return random.Random(0).choices(ORDINARY_IDS, k=depth)
+
+
+def descend(server: Server, depth: int) -> None:
+    """Warms the server, and brings so many tokens into its cache."""
+    complete(server, past_of(depth) or CHATS_ALONE[0], 1)
+
+
+def one_pass(server: Server, depth: int, lap: int) -> Figures:
+    """The speeds after `depth` cached tokens, by the server's own clock."""
+    first = ORDINARY_IDS[lap % len(ORDINARY_IDS)]
+    rest = random.Random(f"{depth} {lap}").choices(ORDINARY_IDS, k=PROMPT_TOKENS - 1)
+    timings = complete(server, [*past_of(depth), first, *rest], REPLY_TOKENS + 1)
+    if not PROMPT_TOKENS - 8 <= timings["prompt_n"] <= 3 * PROMPT_TOKENS:  # from a snapshot
+        raise RaceError(f"{timings['prompt_n']} tokens were prefilled, not {PROMPT_TOKENS}")
+    figures = {"prefill_per_s": 1000 * timings["prompt_n"] / timings["prompt_ms"]}
+    decoded = timings["predicted_n"] - 1  # the first comes of the prefill
+    if decoded > 0:  # a peer may ignore only one of the stop tokens
+        figures["decode_per_s"] = 1000 * decoded / timings["predicted_ms"]
+    return figures
 
 
 def limits(coppice: Path, model: Path, threads: int, depth: int) -> Figures:
-    """The speeds that this machine's arithmetic and memory would allow speed()."""
+    """The speeds that this machine's arithmetic and memory would allow one_pass()."""
     options = ["--model", str(model), "--threads", str(threads), "--speculation", "off"]
     shape = ["--prompt-tokens", str(depth + PROMPT_TOKENS), "--new-tokens", str(PROMPT_TOKENS - 1)]
     working_set = min(1000, 1 + 4 * model.stat().st_size // 10**6)

@@ -12,11 +12,12 @@ from events import Figures
 @dataclass(frozen=True)
 class Run:
     model: str
-    event: str  # "start", "depth N", "replay" or "chats"
+    event: str  # "start", "depth N", "replay" or "chats", or the trial for one
     server: str
     setting: str
     figures: Figures  # none if it did not finish
     note: str = ""
+    laps: list[Figures] = field(default_factory=list)  # of which the figures are the medians
 
 
 @dataclass

@@ -36,12 +36,14 @@ def remark(name: str, ours: Run, theirs: Run | None) -> str:
 
 def rows(results: Results, ours: Run) -> Iterator[list[str]]:
     peers = results.of_peers(ours.model, ours.event)
-    if ours.event == "replay":  # all its figures are of one run, since slower ones were stopped
-        peers = sorted(peers, key=lambda run: run.figures["turn_ms"])[:1]
     for label, name, less_is_better in COMPARED:
         if name not in ours.figures:
             continue
-        ranked = sorted(peers, key=lambda run: run.figures[name], reverse=not less_is_better)
+        ranked = sorted(
+            (run for run in peers if name in run.figures),
+            key=lambda run: run.figures[name],
+            reverse=not less_is_better,
+        )
         own, best, cells = ours.figures[name], ranked[0] if ranked else None, ["", "", ""]
         if best:
             theirs = best.figures[name]

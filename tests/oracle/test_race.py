@@ -78,22 +78,32 @@ def test_coppice_is_compared_with_the_best_run(race, llama_cpp, model, trace, tm
         ("chats", "8 at once, tok/s", "together_per_s", False),
     ]:
         ours, *peers = [run for run in runs if run["event"] == event]
-        assert len(peers) == (1 if event == "replay" else 2)
+        assert len(peers) == (1 if event in ("replay", "chats") else 2)
         best = (min if is_time else max)(peers, key=lambda run: run["figures"][name])
         own, theirs = ours["figures"][name], best["figures"][name]
         ratio = theirs / own if is_time else own / theirs
         assert table[f"{event}: {label}"][2:4] == [f"{ratio:.2f}", f"one {best['setting']}".strip()]
+
+    trial = [run for run in runs if run["event"] == "chats trial"]
+    winner = max(trial, key=lambda run: run["figures"]["together_per_s"])
+    assert (
+        len(trial) == 2
+        and table["chats: 8 at once, tok/s"][3] == f"one {winner['setting']}".strip()
+    )
 
     own = runs[0]["figures"]
     share = own["decode_per_s"] / own["decode_limit"]
     assert table["depth 0: decode, tok/s"][4].startswith(f"{share:.0%} of ")
 
 
-def test_the_race_goes_on_past_a_peer_that_fails(race, model):
-    result = race(model, "--peer", f"broken={sys.executable}", "--only=start", "--repeats=1")
+def test_the_race_goes_on_past_a_peer_that_fails(race, model, tmp_path):
+    result = race(model, "--peer", f"broken={sys.executable}", "--only=start", "--repeats=2")
     assert result.returncode == 1 and "1 of 2 runs failed" in result.stderr
     assert "did not start" in result.stdout and "unknown option --no-such-option" in result.stdout
     assert table_of(result)["start: first token, ms"][1:4] == ["", "", ""]
+    ours = json.loads((tmp_path / "json").read_text())[-1]
+    first, second = (lap["first_token_ms"] for lap in ours["laps"])
+    assert ours["figures"] == {"first_token_ms": (first + second) / 2}
 
 
 @pytest.mark.parametrize(
