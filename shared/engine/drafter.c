@@ -201,7 +201,7 @@ static const float LEAST_GAIN = 0.03f;
 
 static Load pass_load(const Drafter *d, Load load, int rows) {
     return (Load){load.sequences, rows, load.entries,
-                  routing_bytes(&d->routing, load.sequences, rows)};
+                  .bytes = routing_bytes(&d->routing, load.sequences, rows)};
 }
 
 /* Of a pass that verifies so many drafts beside the roots. */
@@ -363,13 +363,13 @@ static int plan_steps(const Drafter *d, Draftings all, float threshold) {
     bool joined[MAX_BATCH] = {0};
     Load load = {0};
     for (int i = 0; d->stats.steps == 0 && i < all.count; i++) /* every root is run */
-        load.bytes = load.bytes || !all.at[i]->draft_vocab;
+        load.reads_whole_head |= !all.at[i]->draft_vocab;
     int rows = 0;
     while (load.rows < offers.count) {
         Offer next = offers.at[load.rows++];
         load.sequences += !joined[next.request];
         load.entries += joined[next.request] ? 0 : drafting_past(all.at[next.request]);
-        load.bytes = load.bytes || !all.at[next.request]->draft_vocab;
+        load.reads_whole_head |= !all.at[next.request]->draft_vocab;
         joined[next.request] = true;
         gained += next.gain;
         double profit = gained - price * costs_ms(&d->step_costs, load);

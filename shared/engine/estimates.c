@@ -9,7 +9,18 @@
 
 /* Where times can't tell two terms apart, the fit credits the earlier. So until a mixture has run
  * trees, its time is taken to follow its bytes. */
-enum { BYTES, FIXED, SEQUENCES, PAST_1, PAST_4, PAST_16, PAST_32, ENTRIES, DRAFTED_ENTRIES };
+enum {
+    BYTES,
+    WHOLE_HEAD,
+    FIXED,
+    SEQUENCES,
+    PAST_1,
+    PAST_4,
+    PAST_16,
+    PAST_32,
+    ENTRIES,
+    DRAFTED_ENTRIES
+};
 enum { SWEEPS = 24 };
 static const double MEMORY = 0.995; /* a time's weight after each later one */
 
@@ -18,6 +29,7 @@ static const double MEMORY = 0.995; /* a time's weight after each later one */
 void work_add(Work *work, Load load) {
     int drafts = load.rows - load.sequences;
     double terms[COST_TERMS] = {[BYTES] = load.bytes,
+                                [WHOLE_HEAD] = load.reads_whole_head,
                                 [FIXED] = 1,
                                 [SEQUENCES] = load.sequences - 1,
                                 [PAST_1] = drafts,

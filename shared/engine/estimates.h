@@ -6,14 +6,13 @@
 
 /* The cost model: a pass's time by its rows and bytes, fitted to those that have run. */
 
-enum { COST_TERMS = 9 };
+enum { COST_TERMS = 10 };
 
 typedef struct {
     int sequences, rows;
-    double entries; /* of KV, in all the sequences */
-    /* Of a mixture's weights that it reads, over those of one row; else 0. For a step of the MTP
-     * head, 1 if it reads the whole output head, and 0 if draft vocabularies. */
-    double bytes;
+    double entries;        /* of KV, in all the sequences */
+    double bytes;          /* of a mixture's weights that it reads, over those of one row; else 0 */
+    bool reads_whole_head; /* a step of the MTP head that has no draft vocabulary */
 } Load;
 
 /* A sum of non-negative terms. Zeroed, it knows nothing. */

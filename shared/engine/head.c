@@ -99,7 +99,7 @@ static void send_tables(Head *head) {
 static void add_work(const Head *head, Work *work) {
     const Batcher *batcher = head->context.batcher;
     Load load = {batcher->batch.sequence_count, .rows = batcher->batch.row_count,
-                 .bytes = !head->op.draft_vocabs};
+                 .reads_whole_head = !head->op.draft_vocabs};
     for (int s = 0; s < load.sequences; s++)
         load.entries += batcher->sequences[s].past;
     work_add(work, load);
@@ -193,7 +193,7 @@ void head_run_roots(Head *head, Draftings all, Work *work) {
     guess(head, head->roots);
     batcher_replay(head->context.batcher);
     Load load = load_of(all, all.count); /* as it was priced */
-    load.bytes = !head->op.draft_vocabs;
+    load.reads_whole_head = !head->op.draft_vocabs;
     work_add(work, load);
 }
 

@@ -109,7 +109,8 @@ static void count(Simulation *s, ReadKind read, int times, int rows, int entries
     double weights = (double)traffic_of(plan, read, entries).weights;
     double bytes = weights + traffic_of_more_rows(plan, rows);
     s->totals.weight_bytes += times * bytes;
-    s->totals.thor_ms += times * costs_ms(&costs, (Load){1, rows, entries, bytes / weights});
+    s->totals.thor_ms +=
+        times * costs_ms(&costs, (Load){1, rows, entries, .bytes = bytes / weights});
 }
 
 static void count_round(Simulation *s, DraftStats stats, int nodes, int entries) {

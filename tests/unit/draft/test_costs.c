@@ -14,7 +14,7 @@ static double gpu_ms(Load load) {
 }
 
 static Load random_load(Random *random) {
-    return (Load){1, 1 << random_below(random, 7), 1000 + random_below(random, 20000), 0};
+    return (Load){1, 1 << random_below(random, 7), 1000 + random_below(random, 20000), .bytes = 0};
 }
 
 TEST_EACH(the_fit_ignores_jitter_and_stalls, 2) {
@@ -41,23 +41,23 @@ TEST(passes_that_were_timed_together_are_told_apart) {
         Work work = {0};
         double ms = 0;
         for (int step = random_below(&random, 4); step >= 0; step--) {
-            Load load = {1, 1 + random_below(&random, 4), 5000, 0};
+            Load load = {1, 1 + random_below(&random, 4), 5000, .bytes = 0};
             work_add(&work, load);
             ms += cpu_ms(load);
         }
         costs_learn(&costs, &work, ms);
     }
-    for (Load load = {1, 1, 5000, 0}; load.rows <= 4; load.rows++)
+    for (Load load = {1, 1, 5000, .bytes = 0}; load.rows <= 4; load.rows++)
         ck_assert_double_lt(fabs(costs_ms(&costs, load) / cpu_ms(load) - 1), 0.01);
 }
 
 TEST(a_time_of_zero_or_nan_leaves_a_usable_fit) {
     CostModel costs = {0};
     Work work = {0};
-    work_add(&work, (Load){1, 1, 10, 0});
+    work_add(&work, (Load){1, 1, 10, .bytes = 0});
     costs_learn(&costs, &work, 0);
     costs_learn(&costs, &work, NAN);
-    ck_assert_double_gt(costs_ms(&costs, (Load){1, 1, 10, 0}), 0);
+    ck_assert_double_gt(costs_ms(&costs, (Load){1, 1, 10, .bytes = 0}), 0);
 }
 
 TEST(more_requests_say_nothing_of_what_drafts_cost) {
@@ -65,19 +65,19 @@ TEST(more_requests_say_nothing_of_what_drafts_cost) {
     for (int pass = 0; pass < 100; pass++) {
         Work work = {0};
         int requests = 1 + pass % 8;
-        work_add(&work, (Load){requests, requests, 1000.0 * requests, 0});
+        work_add(&work, (Load){requests, requests, 1000.0 * requests, .bytes = 0});
         costs_learn(&costs, &work, 1 + 5 * requests);
     }
-    ck_assert_double_eq(costs_ms(&costs, (Load){4, 8, 4000, 0}),
-                        costs_ms(&costs, (Load){4, 4, 4000, 0}));
+    ck_assert_double_eq(costs_ms(&costs, (Load){4, 8, 4000, .bytes = 0}),
+                        costs_ms(&costs, (Load){4, 4, 4000, .bytes = 0}));
 }
 
 TEST(a_mixture_is_priced_by_its_bytes_before_any_tree_has_run) {
     CostModel costs = {0};
     Work work = {0};
-    work_add(&work, (Load){1, 1, 1000, 1});
+    work_add(&work, (Load){1, 1, 1000, .bytes = 1});
     costs_learn(&costs, &work, 10);
-    ck_assert_double_eq_tol(costs_ms(&costs, (Load){1, 4, 1000, 2}), 20, 1e-6);
+    ck_assert_double_eq_tol(costs_ms(&costs, (Load){1, 4, 1000, .bytes = 2}), 20, 1e-6);
 }
 
 enum { LAYERS = 8, EXPERTS = 64, CHOSEN = 4, REQUESTS = 3, TREE = 4 };
