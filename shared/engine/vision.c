@@ -40,12 +40,13 @@ static int ring_rows_for(const Model *model, int chunk_rows) {
     return 2 * most_image_tokens(&model->plan.tower.config.processor) + chunk_rows;
 }
 
-/* The largest file is held as pixels, beside its scaled copies. */
+/* An image is decoded beside its scaled copies. */
 size_t vision_bytes(const Model *model, int chunk_rows) {
     const ImageProcessor *p = &model->plan.tower.config.processor;
     size_t rows = ring_rows_for(model, chunk_rows) + chunk_rows, side = (size_t)p->patch * p->merge;
-    size_t pixels = MAX_IMAGE_PIXELS + 2 * side * side * most_image_tokens(p);
-    return tower_bytes(model) + rows * model->plan.config.hidden * sizeof(float) + 3 * pixels;
+    size_t scaled_pixels = 2 * side * side * most_image_tokens(p);
+    return tower_bytes(model) + rows * model->plan.config.hidden * sizeof(float) +
+           MAX_IMAGE_MEMORY + 3 * scaled_pixels;
 }
 
 /* The pairs of a head take the axes in turn, while each has some left. The rest go by time. */

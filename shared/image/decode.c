@@ -14,6 +14,9 @@
 
 #define ENDS_EARLY "the file ends early"
 #define OTHER_SIZE "its headers disagree on its size"
+#define TOO_COSTLY                                                                                 \
+    "it would take too much memory to decode; scale it down, or save it as a PNG or a baseline "   \
+    "JPEG"
 
 /* Each decoder fills `image` with pixels as they are stored. The size is already in it, and a file
  * that gives another is refused before any memory is taken: the limits were checked on that one. */
@@ -76,6 +79,14 @@ static void on_jpeg_progress(j_common_ptr jpeg) {
         jpeg_give_up((JpegReader *)jpeg, "it has too many progressive scans");
 }
 
+/* With several scans, as in a progressive file, libjpeg holds them all until the last. */
+static size_t coefficient_bytes(struct jpeg_decompress_struct *jpeg) {
+    size_t blocks = 0;
+    for (int c = 0; c < jpeg->num_components; c++)
+        blocks += (size_t)jpeg->comp_info[c].width_in_blocks * jpeg->comp_info[c].height_in_blocks;
+    return jpeg_has_multiple_scans(jpeg) ? blocks * sizeof(JBLOCK) : 0;
+}
+
 static bool read_jpeg(JpegReader *reader, const void *file, size_t bytes, Image *image) {
     struct jpeg_decompress_struct *jpeg = &reader->jpeg;
     if (setjmp(reader->escape))
@@ -86,6 +97,8 @@ static bool read_jpeg(JpegReader *reader, const void *file, size_t bytes, Image 
     jpeg_read_header(jpeg, TRUE);
     if ((int)jpeg->image_width != image->width || (int)jpeg->image_height != image->height)
         jpeg_give_up(reader, OTHER_SIZE);
+    if (coefficient_bytes(jpeg) + 3 * pixel_count(image) > MAX_IMAGE_MEMORY)
+        jpeg_give_up(reader, TOO_COSTLY);
     bool is_cmyk = jpeg->num_components == 4;
     jpeg->out_color_space = is_cmyk ? JCS_CMYK : JCS_RGB;
     jpeg_start_decompress(jpeg);
@@ -151,8 +164,10 @@ static bool read_png(png_struct *png, png_info *info, Image *image) {
     image->pixels = xmalloc(stride * (size_t)image->height);
     for (int i = 0; i < passes * image->height; i++)
         png_read_row(png, image->pixels + stride * (size_t)(i % image->height), NULL);
-    if (png_get_channels(png, info) == 4)
+    if (png_get_channels(png, info) == 4) {
         from_rgba(image->pixels, pixel_count(image), image->pixels);
+        image->pixels = xrealloc(image->pixels, 3 * pixel_count(image));
+    }
     return true;
 }
 
@@ -175,6 +190,8 @@ static bool decode_webp(const uint8_t *file, size_t bytes, Image *image, Error *
     if (WebPGetInfo(file, bytes, &width, &height) &&
         (width != image->width || height != image->height))
         return error_set(error, OTHER_SIZE);
+    if (3 * sizeof(uint32_t) * pixel_count(image) > MAX_IMAGE_MEMORY) /* two canvases and a frame */
+        return error_set(error, TOO_COSTLY);
     WebPAnimDecoder *decoder = WebPAnimDecoderNew(&(WebPData){file, bytes}, NULL);
     WebPAnimInfo info;
     uint8_t *rgba;

@@ -10,6 +10,9 @@
 /* Of one file. A phone's photo has 12 to 50 megapixels, in up to 20 MB. */
 enum { MAX_IMAGE_BYTES = 32 << 20, MAX_IMAGE_PIXELS = 1 << 26, MAX_IMAGE_SIDE = 1 << 15 };
 
+/* The most that decoding, turning or resizing holds at once: the largest image twice. */
+enum { MAX_IMAGE_MEMORY = 2 * 3 * MAX_IMAGE_PIXELS };
+
 typedef enum { IMAGE_JPEG, IMAGE_PNG, IMAGE_WEBP } ImageFormat;
 
 typedef struct {

@@ -32,6 +32,15 @@ def picture(mode="RGB", width=75, height=45):
     return (image if mode == "LA" else image.convert("RGB")).convert(mode)
 
 
+def claiming(file, side):
+    """A progressive JPEG or a lossless WebP, whose header gives another size."""
+    if file.startswith(b"RIFF"):
+        at, size = file.index(b"VP8L") + 9, struct.pack("<I", (side - 1) * (1 + (1 << 14)))
+    else:
+        at, size = file.index(b"\xff\xc2") + 5, struct.pack(">HH", side, side)
+    return file[:at] + size + file[at + 4 :]
+
+
 def saved(image, format, **options):
     file = io.BytesIO()
     image.save(file, format, **options)
@@ -137,6 +146,8 @@ def test_bad_files_are_refused_with_the_cause(run):
         (whole_png[:100] + b"damage" + whole_png[106:], "IDAT|bad adaptive filter"),
         (webp[:-200], "cut short"),
         (progressive[:-2] + last_scan * 100 + progressive[-2:], "too many progressive scans"),
+        (claiming(saved(picture(), "JPEG", progressive=True, subsampling=0), 7000), "much memory"),
+        (claiming(saved(picture(), "WEBP", lossless=True), 6000), "much memory"),
         (png(10_000, 10_000, 1, 0, []), "10000 x 10000 pixels"),
         (png(40_000, 1, 1, 0, []), "along a side"),
     ]:
