@@ -121,11 +121,12 @@ WeightCache *weight_cache_open(Model *model, const Checkpoint *checkpoint, const
     *cache = (WeightCache){model,          checkpoint,
                            options,        realpath(source, NULL) ?: xstrdup(source),
                            .bytes = bytes, .give_up_at = INFINITY};
-    cache->folder = is_automatic(options) ? file_path("%s/coppice/weights", user_caches().text)
-                                          : file_path("%s", options->weight_cache);
+    cache->folder =
+        is_automatic(options) ? weight_cache_folder() : file_path("%s", options->weight_cache);
     cache->key = key_digest(cache);
-    cache->path = file_path("%s/%016" PRIx64 "-%016" PRIx64 ".weights", cache->folder.text,
-                            model_digest(cache), cache->key);
+    cache->path = file_path("%s/%s%08" PRIx32 "-%016" PRIx64 ".weights", cache->folder.text,
+                            weight_cache_prefix(cache->source).text, (uint32_t)model_digest(cache),
+                            cache->key);
     return cache;
 }
 

@@ -9,6 +9,7 @@ import stat
 import huggingface_hub
 import pytest
 
+from harness import Server, wait_until
 from mocks import MockHub, checksum, run
 from test_download import CONFIG, GGUFS, MODEL_FOLDER, NEEDED, SIZE, WEIGHTS
 
@@ -79,6 +80,21 @@ def test_a_tag_removes_one_gguf_model(store):
     assert store.blobs() == [b"8", b"p"]
     store("remove", f"{MODEL}:m-Q8_0.gguf")
     assert not store.model.exists()
+
+
+def test_a_models_converted_weights_go_with_it(store, build, random_model):
+    folder = store.scratch / ".cache/coppice/weights"
+
+    def entries_after_serving(model):
+        with Server(build, model, "--backend", "cpu", "--weight-cache", folder) as server:
+            wait_until(lambda: "next start" in server.log, "the save")
+        return set(folder.iterdir())
+
+    others = entries_after_serving(random_model("attention"))
+    store.put(files_of(random_model("attention")))
+    assert entries_after_serving(store.model / "snapshots" / OLD) > others
+    store("remove", MODEL)
+    assert set(folder.iterdir()) == others
 
 
 def test_a_download_under_way_is_listed_and_left_alone(store):

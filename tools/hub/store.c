@@ -301,8 +301,27 @@ static bool sweep_shared_blob(const char *path, const struct stat *blob) {
     return unlink(path) == 0 && unlink(refs.text) == 0;
 }
 
+/* Deletes what the weight cache holds of the snapshots and GGUF files that go. */
+static void remove_converted(const Tree *tree, double *freed) {
+    EACH_ENTRY(entry, tree) {
+        AUTO_FREE char *source = entry->goes && name_in(entry, "snapshots")
+                                     ? realpath(path_of(tree, entry->name).text, NULL)
+                                     : NULL;
+        if (!source)
+            continue;
+        FilePath pattern = file_path("%s*.weights", weight_cache_prefix(source).text);
+        AUTO(buffer_free) Buffer paths = file_glob(weight_cache_folder().text, pattern.text);
+        FOR_EACH_NAME(path, &paths) {
+            struct stat status;
+            if (lstat(path, &status) == 0 && unlink(path) == 0)
+                *freed += (double)status.st_size;
+        }
+    }
+}
+
 /* The blobs go last, so that a failure leaves no snapshot with links to nothing. */
 static bool remove_marked(const Tree *tree, double *freed, Error *error) {
+    remove_converted(tree, freed);
     for (int blobs = 0; blobs < 2; blobs++) {
         EACH_ENTRY(entry, tree) {
             if (!entry->goes || blobs != (strncmp(entry->name, "blobs", 5) == 0))
