@@ -70,7 +70,7 @@ int main(int argc, char **argv) {
     static const Format formats[] = {FORMAT_Q8,    FORMAT_Q4_0, FORMAT_Q5_0,  FORMAT_Q4_K,
                                      FORMAT_Q5_K,  FORMAT_Q6_K, FORMAT_MXFP4, FORMAT_INT4_G128,
                                      FORMAT_NVFP4, FORMAT_BF16};
-    static const int heights[] = {1, 4, GROUP_ROWS};
+    static const int heights[] = {1, 4, 32};
     Error error = {"usage: kernel-cases KERNELS"};
     Cpu *cpu = argc == 2 ? (Cpu *)cpu_backend_open(argv[1], 1, &error) : NULL;
     if (!cpu) {

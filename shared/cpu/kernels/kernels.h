@@ -12,7 +12,7 @@
 enum {
     TILE_ROWS = GATE_GROUP,
     BLOCK_COLUMNS = MATRIX_COLUMN_UNIT,
-    GROUP_ROWS = 32, /* activation rows that share one unpacking of the weights */
+    GROUP_ROWS = 64, /* activation rows that share one unpacking of the weights */
     NVFP4_BIAS = 12, /* weights are multiplied as unsigned bytes: 2 * code + 12 ... */
     Q8_BIAS = 128,   /* ... or code + 128 */
 };

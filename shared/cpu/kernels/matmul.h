@@ -215,9 +215,12 @@ KERNEL void matmul(const TileSet *set, TileSums *sums) {
 }
 
 KERNEL void write_sums(float (*sums)[TILE_ROWS], int rows, const TileOutput *to) {
+    enum { ROWS_AHEAD = 6 }; /* a stride of a power of two puts all the rows in one cache set */
     const TileOutput out = *to;
     for (int r = 0; r < rows; r++) {
         float *output = out.output + r * out.stride;
+        if (r + ROWS_AHEAD < rows)
+            __builtin_prefetch(output + ROWS_AHEAD * out.stride, 1);
         UNROLL for (int lane = 0; lane < TILE_ROWS; lane += LANES) {
             Floats y = load(&sums[r][lane]) * out.scale;
             if (out.adds)

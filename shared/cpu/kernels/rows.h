@@ -33,10 +33,14 @@ INLINE Floats sigmoid(Floats x) {
 }
 
 KERNEL float sum_of_squares(const float *x, int count) {
-    Floats sum = {0};
-    for (int i = 0; i < count; i += LANES)
-        sum = fused(load(x + i), load(x + i), sum);
-    return lane_sum(sum);
+    Floats sums[4] = {0}; /* which hide the latency of `fused` */
+    int i = 0;
+    for (; i + 4 * LANES <= count; i += 4 * LANES)
+        EACH(v, 4)
+            sums[v] = fused(load(x + i + v * LANES), load(x + i + v * LANES), sums[v]);
+    for (; i < count; i += LANES)
+        sums[0] = fused(load(x + i), load(x + i), sums[0]);
+    return lane_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
 KERNEL void scale_row(const float *x, float factor, const float *weight, int count, float *out) {

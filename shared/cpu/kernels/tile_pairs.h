@@ -54,6 +54,7 @@ INLINE size_t prefetch_parts(const uint8_t *first, size_t parts, size_t part_byt
  * few rows memory takes as long as the arithmetic, and it is faster in more streams. */
 INLINE void sweep_pair(void (*unpack)(const uint8_t *tile, size_t group, BlockRun runs[2]),
                        int bias, int span, const TileSet *set, TileSums *sums) {
+    enum { MANY_ROWS = 32 };
     const TileStream stream = set->streams[0];
     const size_t tile_bytes = set->tile_bytes, blocks = set->blocks, share = tile_bytes / blocks;
     const QuantBlock *x = stream.activations;
@@ -61,7 +62,7 @@ INLINE void sweep_pair(void (*unpack)(const uint8_t *tile, size_t group, BlockRu
         memset(sums[t], 0, stream.rows * sizeof sums[t][0]);
     for (size_t b = 0, fetched = 0; b < blocks; b++, x += stream.rows) {
         size_t end = (b + 1) * share;
-        fetched = stream.rows == GROUP_ROWS
+        fetched = stream.rows >= MANY_ROWS
                       ? prefetch_parts(stream.next, 2, tile_bytes, fetched, end)
                       : prefetch_parts(stream.next, 2 * STREAMS, tile_bytes / STREAMS, fetched,
                                        end / STREAMS);
