@@ -1,5 +1,9 @@
 #include "bench.h"
 
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include "../cli/results.h"
 #include "../hub/download.h"
 #include "base/clock.h"
@@ -104,11 +108,22 @@ static double best_rate(Bench *bench, char *to, const char *from, size_t bytes) 
     return (to ? 2e3 : 1e3) * (double)bytes / least_ms;
 }
 
+/* Mapped weights may lie in huge pages, which are read faster. */
+static char *allocate_huge(Harness *harness, size_t bytes) {
+    char *memory = harness_allocate(harness, bytes);
+    if (!memory)
+        return NULL;
+    madvise(memory - (uintptr_t)memory % getpagesize(), bytes, MADV_HUGEPAGE);
+    return memset(memory, 1, bytes);
+}
+
 /* It also brings the clocks up. */
 static void measure_limits(Bench *bench) {
     Harness harness = {bench->model.backend, .timer = &(CaseTimer){0}};
     size_t bytes = ROUND_UP(bench->working_set_mb * (size_t)1000000, 256);
-    const char *from = harness_allocate_state(&harness, bytes, FORMAT_F32);
+    const char *from = harness.backend->is_host
+                           ? allocate_huge(&harness, bytes)
+                           : harness_allocate_state(&harness, bytes, FORMAT_F32);
     char *to = harness_allocate(&harness, bytes);
     if (bench_has_room(bench, &harness)) {
         bench->read_rate = best_rate(bench, NULL, from, bytes);
