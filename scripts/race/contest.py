@@ -35,10 +35,7 @@ class Rules:
 
 
 def turn_seconds(run: Run) -> float:
-    return sum(
-        tokens / run.figures[speed] if speed in run.figures else float("inf")
-        for speed, tokens in MEAN_TURN.items()
-    )
+    return sum(tokens / run.figures[speed] for speed, tokens in MEAN_TURN.items())
 
 
 def medians(laps: Sequence[Figures]) -> Figures:
@@ -137,6 +134,10 @@ class Contest:
 
         def run_lap(entry: Entry, lap: int) -> Figures:
             figures = events.one_pass(servers[entry], depth, lap)
+            if "decode_per_s" in figures:
+                decoded.add(entry)
+            if lap == laps - 1 and entry not in decoded:
+                raise RaceError("no reply had more than one token, so there is no decode to time")
             if entry[0] is not self.ours:
                 return figures
             return figures | events.limits(
@@ -144,6 +145,7 @@ class Contest:
             )
 
         servers: dict[Entry, Server] = {}
+        decoded: set[Entry] = set()
         context = max(SHORT_CONTEXT, depth + events.ROOM_TOKENS)
         with ExitStack() as stack:
             for entry in entries:
@@ -163,8 +165,8 @@ class Contest:
         peers = self.plain_settings()
         if depth > 2 * TRIAL_DEPTH:
             trial = self.time_passes("depth trial", peers, TRIAL_DEPTH, TRIAL_LAPS)
-            best = {s: max((f.get(s, 0) for f in trial.values()), default=0) for s in MEAN_TURN}
-            peers = [p for p in trial if any(trial[p].get(s, 0) >= CLOSE * best[s] for s in best)]
+            best = {s: max((f[s] for f in trial.values()), default=0) for s in MEAN_TURN}
+            peers = [p for p in trial if any(trial[p][s] >= CLOSE * best[s] for s in best)]
         if depth:
             entries = [(self.ours, PLAIN), *peers]
             self.time_passes(f"depth {depth}", entries, depth, self.rules.repeats)

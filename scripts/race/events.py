@@ -61,7 +61,6 @@ def first_token(server: Server) -> float:
 
 
 def past_of(depth: int) -> list[int]:
-    """A greater depth goes on from the tokens of a lesser one."""
     return random.Random(0).choices(ORDINARY_IDS, k=depth)
 
 

@@ -39,11 +39,7 @@ def rows(results: Results, ours: Run) -> Iterator[list[str]]:
     for label, name, less_is_better in COMPARED:
         if name not in ours.figures:
             continue
-        ranked = sorted(
-            (run for run in peers if name in run.figures),
-            key=lambda run: run.figures[name],
-            reverse=not less_is_better,
-        )
+        ranked = sorted(peers, key=lambda run: run.figures[name], reverse=not less_is_better)
         own, best, cells = ours.figures[name], ranked[0] if ranked else None, ["", "", ""]
         if best:
             theirs = best.figures[name]
